@@ -1,0 +1,38 @@
+"""What every benchmark shares: its options, its result line and a timer."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Options:
+    data: Path | None = None  # a folder with ebhi/, tcga/ and slides/; without it, inputs are generated
+    full: bool = False  # also run the lines that take many minutes
+
+
+@dataclass(frozen=True)
+class Line:
+    """One side-by-side measurement. `agreement` says how the two answers were found to agree."""
+
+    work: str
+    baseline: str
+    baseline_seconds: float
+    our_seconds: float
+    agreement: str
+
+    def __str__(self) -> str:
+        times = f"{self.baseline_seconds:.3g} s | {self.our_seconds:.3g} s"
+        ratio = self.baseline_seconds / self.our_seconds
+        return f"| {self.work} | {self.baseline} | {times} | {ratio:.2f}× | {self.agreement} |"
+
+
+def timed(work: Callable[[], T], clock: Callable[[], float] = time.perf_counter) -> tuple[float, T]:
+    """Seconds taken, and the result."""
+    start = clock()
+    result = work()
+    return clock() - start, result
