@@ -1,0 +1,92 @@
+"""Exact Euclidean nearest neighbours, a block of queries at a time, and the F1 of their vote."""
+
+import numpy as np
+
+from biasselect.algebra import BLOCK, combine_rows, first_largest, padded
+from biasselect.compiled import kernel
+
+NEIGHBOURS = 3
+NO_GROUPS = np.empty(0, np.int64)
+_FAR = -1e300
+_QUERIES = 32
+_BLAS_WIDTH = 9
+
+
+@kernel
+def nearest_kernel(
+    queries: np.ndarray, archive: np.ndarray, k: int, query_groups: np.ndarray, archive_groups: np.ndarray
+) -> np.ndarray:
+    """`nearest` for transposed queries (d, q) and archive (d, n).
+
+    The nearest row a has the highest closeness q·a − ½‖a‖², which is one product with ½‖a‖² as an extra feature.
+    """
+    d, n = archive.shape
+    columns, centre = padded(d + 1, n, BLOCK), np.zeros(d)
+    for f in range(d):
+        centre[f] = archive[f].sum() / n  # products lose precision far from the origin
+        for j in range(n):
+            columns[f, j] = value = archive[f, j] - centre[f]
+            columns[d, j] -= 0.5 * value * value
+    columns[d, n:] = _FAR
+    found = np.full((queries.shape[1], k), -1)
+    points, closeness = np.ones((_QUERIES, d + 1)), padded(_QUERIES, n, BLOCK)
+    for start in range(0, len(found), _QUERIES):
+        count = min(_QUERIES, len(found) - start)
+        for f in range(d):
+            for i in range(count):
+                points[i, f] = queries[f, start + i] - centre[f]
+        if d > _BLAS_WIDTH:
+            np.dot(points, columns, closeness)
+        for i in range(count):
+            row = i if d > _BLAS_WIDTH else 0
+            if d <= _BLAS_WIDTH:
+                combine_rows(points[i], columns, closeness, row)
+            for j in range(len(archive_groups)):
+                closeness[row, j] = _FAR if archive_groups[j] == query_groups[start + i] else closeness[row, j]
+            for place in range(k):
+                j = first_largest(closeness, row)
+                if closeness[row, j] > _FAR:
+                    found[start + i, place], closeness[row, j] = j, _FAR
+    return found
+
+
+def nearest(
+    queries: np.ndarray,
+    archive: np.ndarray,
+    k: int,
+    query_groups: np.ndarray | None = None,
+    archive_groups: np.ndarray | None = None,
+) -> np.ndarray:
+    """Archive rows (q, k) nearest each query, nearest first, never from the query's own group; -1 pads a short list."""
+    if query_groups is None or archive_groups is None:
+        query_groups = archive_groups = NO_GROUPS
+    return nearest_kernel(
+        np.ascontiguousarray(queries.T, dtype=float),
+        np.ascontiguousarray(archive.T, dtype=float),
+        k,
+        query_groups.astype(np.int64),
+        archive_groups.astype(np.int64),
+    )
+
+
+@kernel
+def vote(neighbours: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """The commonest label among each row of neighbours; a tie goes to the lowest, as in scikit-learn."""
+    winners = np.full(len(neighbours), -1)
+    for i in range(len(neighbours)):
+        most = 0
+        for j in neighbours[i]:
+            count = 0
+            for other in neighbours[i]:
+                count += j >= 0 and other >= 0 and labels[other] == labels[j]
+            if count > most or (count == most and labels[j] < winners[i]):
+                most, winners[i] = count, labels[j]
+    return winners
+
+
+def class_f1(truth: np.ndarray, predicted: np.ndarray, n_classes: int, weights: np.ndarray | None = None) -> np.ndarray:
+    """2·TP / (true + predicted) for each class; NaN for one that is neither, which a macro mean leaves out."""
+    hits = truth == predicted
+    found = np.bincount(truth, hits if weights is None else hits * weights, n_classes)
+    total = np.bincount(truth, weights, n_classes) + np.bincount(predicted, weights, n_classes)
+    return np.divide(2 * found, total, out=np.full(n_classes, np.nan), where=total > 0)

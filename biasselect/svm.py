@@ -1,0 +1,180 @@
+"""scikit-learn's `LinearSVC()` problem, solved exactly by the finite Newton method (Keerthi and DeCoste, 2005).
+
+For each class, with t = ±1 and the intercept as a last feature that is always 1:
+
+    minimise  ½‖w‖² + Σ max(0, 1 − t·x·w)²
+
+Given the *active* rows (those with t·x·w < 1) this is ridge regression. Each step solves that regression and moves
+towards its solution; when the solution has the active rows that it was solved for, it is the optimum.
+"""
+
+import numpy as np
+
+from biasselect.algebra import BLOCK, add_outer_products, block_at_least, combine_rows, padded, solve_ridge
+from biasselect.compiled import kernel
+from biasselect.lanes import LANES, lowest_bit
+
+_RIDGE = 0.5  # 1 / 2C
+_DUAL_WIDTH = 40
+_MAX_STEPS = 1000
+
+
+@kernel
+def _rescale(w: np.ndarray, outputs: np.ndarray, signs: np.ndarray, slack: np.ndarray) -> None:
+    """Stretch w and shift its intercept to suit the loss, roughly: few rows then have to change sides."""
+    norm = 0.0
+    for value in w:
+        norm += value * value
+    scale, shift = 1.0, 0.0
+    for _ in range(8):
+        zz, z1, count, zt, t1 = _RIDGE * norm + 1e-12, _RIDGE * w[-1], _RIDGE, 0.0, 0.0
+        for i in range(len(signs)):
+            inside = signs[i] * (signs[i] - scale * outputs[i] - shift) > 0
+            z, t = (outputs[i] if inside else 0.0), (signs[i] if inside else 0.0)
+            zz, z1, count, zt, t1 = zz + z * z, z1 + z, count + t * t, zt + z * t, t1 + t
+        determinant = zz * count - z1 * z1
+        if determinant <= 1e-9 * zz * count:
+            break
+        previous, scale, shift = scale, (zt * count - t1 * z1) / determinant, (t1 * zz - zt * z1) / determinant
+        if abs(scale - previous) < 0.1 * scale:
+            break
+    for f in range(len(w)):
+        w[f] *= scale
+    w[-1] += shift
+    for i in range(len(signs)):
+        slack[i] = signs[i] * (signs[i] - scale * outputs[i] - shift)
+
+
+@kernel
+def _move(w: np.ndarray, slack: np.ndarray, aim: np.ndarray, outputs: np.ndarray, signs: np.ndarray) -> bool:
+    """Move w and its slacks to about the best point on the line to `aim`; say whether `aim` is the optimum."""
+    misplaced = 0
+    for i in range(len(slack)):
+        reached = signs[i] * (signs[i] - outputs[i])
+        misplaced += (reached if slack[i] > 0 else -reached) < -1e-10
+        outputs[i] = reached - slack[i]
+    linear = quadratic = 0.0
+    for f in range(len(w)):
+        linear += _RIDGE * w[f] * (aim[f] - w[f])
+        quadratic += _RIDGE * (aim[f] - w[f]) ** 2
+    step, low, high = 1.0, 0.0, np.inf
+    for _ in range(60 if misplaced else 0):  # Newton's method on a piecewise quadratic, kept inside a bracket
+        slope, curvature = linear + step * quadratic, quadratic + 1e-300
+        for i in range(len(slack)):
+            moved = slack[i] + step * outputs[i]
+            change = outputs[i] if moved > 0 else 0.0
+            slope, curvature = slope + moved * change, curvature + change * change
+        low, high = (step, high) if slope < 0 else (low, step)
+        close = abs(slope) <= 0.1 * step * curvature
+        step -= slope / curvature
+        if close:
+            break
+        if not low < step < high:
+            step = (low + high) / 2
+    for f in range(len(w)):
+        w[f] += step * (aim[f] - w[f])
+    for i in range(len(slack)):
+        slack[i] += step * outputs[i]
+    return misplaced == 0
+
+
+@kernel
+def _solve_dual(X: np.ndarray, slack: np.ndarray, signs: np.ndarray, aim: np.ndarray) -> None:
+    """The ridge regression on the active rows, through their own products: the smaller system when they are few."""
+    rows = np.flatnonzero(slack > 0)
+    count, active = len(rows), np.empty((len(rows), len(aim)))
+    system, multipliers = padded(count, count + 1, LANES), np.empty(count)
+    for r in range(count):
+        system[r, count] = signs[rows[r]]
+        for f in range(len(aim)):
+            active[r, f] = X[rows[r], f]
+    products = np.dot(active, active.T)
+    for r in range(count):
+        for other in range(count):
+            system[r, other] = products[r, other]
+    solve_ridge(system, count, _RIDGE, padded(count + 1, count + 1, LANES), multipliers)
+    aim[:] = 0.0
+    for r in range(count):
+        for f in range(len(aim)):
+            aim[f] += multipliers[r] * active[r, f]
+
+
+@kernel
+def _update_system(
+    system: np.ndarray, X: np.ndarray, signs: np.ndarray, slack: np.ndarray, held: np.ndarray, rows: np.ndarray, p: int
+) -> None:
+    """Bring the normal equations up to date with the rows that crossed the margin; `held` has a bit for each row."""
+    for entering in (True, False):
+        count = 0
+        for block in range(len(held)):
+            active = block_at_least(slack, 0, block * BLOCK, 1e-300)
+            bits = active & ~held[block] if entering else held[block] & ~active
+            held[block] ^= bits
+            while bits:
+                rows[count] = i = np.uint64(block * BLOCK + lowest_bit(bits))
+                X[i, p] = signs[i]  # as one more feature, the target gives the right-hand side
+                bits &= bits - 1
+                count += 1
+        if count:
+            add_outer_products(system, X, rows, count, 1.0 if entering else -1.0, p)
+
+
+@kernel
+def _with_ones(features: np.ndarray) -> np.ndarray:
+    columns = padded(len(features) + 1, features.shape[1], BLOCK)
+    for f in range(len(columns)):
+        for i in range(features.shape[1]):
+            columns[f, i] = features[f, i] if f < len(features) else 1.0
+    return columns
+
+
+@kernel
+def one_vs_rest(features: np.ndarray, classes: np.ndarray, n_classes: int) -> np.ndarray:
+    """Weights (n_classes, d + 1), the intercept last, for transposed features (d, n)."""
+    p, n = len(features) + 1, features.shape[1]
+    columns, X, moments = _with_ones(features), padded(n, p + 1, LANES), np.zeros((n_classes + 1, p))
+    for i in range(n):
+        for f in range(p):
+            X[i, f] = columns[f, i]
+            moments[np.uint64(classes[i]), f] += 2 * columns[f, i]
+            moments[n_classes, f] -= columns[f, i]
+    everything, system, work = padded(p + 3, p + 1, LANES), padded(p + 3, p + 1, LANES), padded(p + 1, p + 1, LANES)
+    rows, aim, weights = np.arange(n).astype(np.uint64), np.empty(p), np.empty((n_classes, p))
+    add_outer_products(everything, X, rows, n, 1.0, p)
+    vectors = padded(3, n, BLOCK)  # past n the signs are 0, and so the slacks
+    slack, outputs, signs = vectors[0], vectors[1], vectors[2]
+    held = np.empty(len(slack) // BLOCK, np.int64)
+    for c in range(n_classes):
+        w = weights[c]
+        for i in range(n):
+            signs[i] = 1.0 if classes[i] == c else -1.0
+        for f in range(p):
+            everything[f, p] = w[f] = moments[c, f] + moments[n_classes, f]
+        if 2 * p < n:
+            solve_ridge(everything, p, _RIDGE, work, w)
+        combine_rows(w, columns, vectors, 1)
+        _rescale(w, outputs, signs, slack)
+        system[:], held[:] = 0.0, 0
+        for _ in range(_MAX_STEPS):
+            if p > _DUAL_WIDTH and (slack > 0).sum() < 0.7 * p:
+                _solve_dual(X, slack, signs, aim)
+            else:
+                _update_system(system, X, signs, vectors, held, rows, p)
+                solve_ridge(system, p, _RIDGE, work, aim)
+            combine_rows(aim, columns, vectors, 1)
+            if _move(w, slack, aim, outputs, signs):
+                break
+    return weights
+
+
+@kernel
+def predict(weights: np.ndarray, features: np.ndarray) -> np.ndarray:
+    """The class with the highest decision value, for transposed features (d, m)."""
+    columns, m = _with_ones(features), features.shape[1]
+    decisions, best, winners = padded(1, m, BLOCK), np.full(m, -np.inf), np.zeros(m, np.int64)
+    for c in range(len(weights)):
+        combine_rows(weights[c], columns, decisions, 0)
+        for i in range(m):
+            winners[i] = c if decisions[0, i] > best[i] else winners[i]
+            best[i] = max(best[i], decisions[0, i])
+    return winners
