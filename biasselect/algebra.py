@@ -6,6 +6,7 @@ from biasselect.compiled import kernel
 from biasselect.lanes import LANES, add_times, at_least, highest, load, lowest_bit, maximum, splat, store
 
 BLOCK = 4 * LANES
+ROWS = 4  # worked on at once, so that each value loaded is used four times
 
 
 @kernel
@@ -18,19 +19,29 @@ def padded(rows: int, columns: int, multiple: int) -> np.ndarray:
 
 
 @kernel
-def combine_rows(weights: np.ndarray, matrix: np.ndarray, out: np.ndarray, row: int) -> None:
-    """out[row] = weights @ matrix, for a width that is a multiple of BLOCK."""
-    for j in range(0, matrix.shape[1], BLOCK):
+def as_panels(matrix: np.ndarray) -> np.ndarray:
+    """The matrix cut into strips of LANES columns, one under another: the order in which `multiply` reads it."""
+    panels = padded(matrix.size // LANES, LANES, LANES)
+    for f in range(len(matrix)):
+        for strip in range(matrix.shape[1] // LANES):
+            store(panels, strip * len(matrix) + f, 0, load(matrix, f, strip * LANES))
+    return panels
+
+
+@kernel
+def multiply(weights: np.ndarray, panels: np.ndarray, out: np.ndarray, row: int) -> None:
+    """out[:ROWS] = weights[row : row + ROWS] @ matrix, for a matrix given by `as_panels`."""
+    i, ii, iii, iv = np.uint64(row), np.uint64(row + 1), np.uint64(row + 2), np.uint64(row + 3)
+    for j in range(0, out.shape[1], LANES):
         a = b = c = d = splat(0.0)
-        for f in range(len(matrix)):
-            a = add_times(a, weights[f], load(matrix, f, j))
-            b = add_times(b, weights[f], load(matrix, f, j + LANES))
-            c = add_times(c, weights[f], load(matrix, f, j + 2 * LANES))
-            d = add_times(d, weights[f], load(matrix, f, j + 3 * LANES))
-        store(out, row, j, a)
-        store(out, row, j + LANES, b)
-        store(out, row, j + 2 * LANES, c)
-        store(out, row, j + 3 * LANES, d)
+        for f in range(weights.shape[1]):
+            x = load(panels, j // LANES * weights.shape[1] + f, 0)
+            a, b = add_times(a, weights[i, f], x), add_times(b, weights[ii, f], x)
+            c, d = add_times(c, weights[iii, f], x), add_times(d, weights[iv, f], x)
+        store(out, 0, j, a)
+        store(out, 1, j, b)
+        store(out, 2, j, c)
+        store(out, 3, j, d)
 
 
 @kernel
@@ -79,20 +90,33 @@ def add_outer_products(gram: np.ndarray, X: np.ndarray, rows: np.ndarray, count:
 def solve_ridge(system: np.ndarray, size: int, ridge: float, work: np.ndarray, x: np.ndarray) -> None:
     """x[:size] = (A + ridge·I)⁻¹ b by LDLᵀ, where system[:size, :size + 1] is [A | b] (upper triangle).
 
-    `work` has the system's width and one row more than `size`.
+    `system` has ROWS spare rows, and `work` twice as many rows as `system`: the factor, then the factor over −D.
     """
-    for i in range(size):
-        for f in range(i):
-            x[f] = -work[f, i] * work[size, f]
-        for j in range(i // LANES * LANES, size + 1, LANES):
-            row = load(system, i, j)
-            for f in range(i):
-                row = add_times(row, x[f], load(work, f, j))
-            store(work, i, j, row)
-        work[size, i] = 1 / (max(work[i, i], 0.0) + ridge)  # only rounding makes a pivot negative
-    for i in range(size):
-        x[i] = work[i, size]
-    for i in range(size - 1, -1, -1):
-        x[np.uint64(i)] = value = x[np.uint64(i)] * work[size, np.uint64(i)]
-        for f in range(i):
-            x[f] -= work[f, np.uint64(i)] * value
+    scaled = work[len(system) :]
+    for top in range(0, size, ROWS):
+        i, ii, iii, iv = np.uint64(top), np.uint64(top + 1), np.uint64(top + 2), np.uint64(top + 3)
+        first = top // LANES * LANES
+        for j in range(first, size + 1, LANES):
+            a, b, c, d = load(system, i, j), load(system, ii, j), load(system, iii, j), load(system, iv, j)
+            for f in range(top):
+                row = load(work, f, j)
+                a, b = add_times(a, scaled[f, i], row), add_times(b, scaled[f, ii], row)
+                c, d = add_times(c, scaled[f, iii], row), add_times(d, scaled[f, iv], row)
+            store(work, i, j, a)
+            store(work, ii, j, b)
+            store(work, iii, j, c)
+            store(work, iv, j, d)
+        for pivot in range(i, np.uint64(min(top + ROWS, size))):
+            factor = -1 / (max(work[pivot, pivot], 0.0) + ridge)  # only rounding makes a pivot negative
+            for j in range(first, size + 1, LANES):
+                store(scaled, pivot, j, add_times(splat(0.0), factor, load(work, pivot, j)))
+            for below in range(pivot + np.uint64(1), iv + np.uint64(1)):
+                share = scaled[pivot, below]
+                for j in range(first, size + 1, LANES):
+                    store(work, below, j, add_times(load(work, below, j), share, load(work, pivot, j)))
+    for r in range(size):
+        x[r] = -scaled[r, size]
+    for r in range(size - 1, 0, -1):
+        value = x[np.uint64(r)]
+        for f in range(r):
+            x[f] += scaled[f, np.uint64(r)] * value

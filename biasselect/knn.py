@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from biasselect.algebra import BLOCK, combine_rows, first_largest, padded
+from biasselect.algebra import BLOCK, ROWS, as_panels, first_largest, multiply, padded
 from biasselect.compiled import kernel
 
 NEIGHBOURS = 3
 NO_GROUPS = np.empty(0, np.int64)
 _FAR = -1e300
 _QUERIES = 32
-_BLAS_WIDTH = 9
+_BLAS_WIDTH = 128
 
 
 @kernel
@@ -28,6 +28,7 @@ def nearest_kernel(
             columns[f, j] = value = archive[f, j] - centre[f]
             columns[d, j] -= 0.5 * value * value
     columns[d, n:] = _FAR
+    panels = as_panels(columns[: d + 1 if d <= _BLAS_WIDTH else 0])
     found = np.full((queries.shape[1], k), -1)
     points, closeness = np.ones((_QUERIES, d + 1)), padded(_QUERIES, n, BLOCK)
     for start in range(0, len(found), _QUERIES):
@@ -38,9 +39,9 @@ def nearest_kernel(
         if d > _BLAS_WIDTH:
             np.dot(points, columns, closeness)
         for i in range(count):
-            row = i if d > _BLAS_WIDTH else 0
-            if d <= _BLAS_WIDTH:
-                combine_rows(points[i], columns, closeness, row)
+            row = i if d > _BLAS_WIDTH else i % ROWS
+            if d <= _BLAS_WIDTH and row == 0:
+                multiply(points, panels, closeness, i)
             for j in range(len(archive_groups)):
                 closeness[row, j] = _FAR if archive_groups[j] == query_groups[start + i] else closeness[row, j]
             for place in range(k):

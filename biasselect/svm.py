@@ -10,24 +10,25 @@ towards its solution; when the solution has the active rows that it was solved f
 
 import numpy as np
 
-from biasselect.algebra import BLOCK, add_outer_products, block_at_least, combine_rows, padded, solve_ridge
+from biasselect.algebra import BLOCK, ROWS, add_outer_products, as_panels, block_at_least, multiply, padded, solve_ridge
 from biasselect.compiled import kernel
 from biasselect.lanes import LANES, lowest_bit
 
 _RIDGE = 0.5  # 1 / 2C
-_DUAL_WIDTH = 40
+_DUAL_WIDTH = 64
+_DUAL_SHARE = 0.5
 _MAX_STEPS = 1000
 
 
 @kernel
-def _rescale(w: np.ndarray, outputs: np.ndarray, signs: np.ndarray, slack: np.ndarray) -> None:
-    """Stretch w and shift its intercept to suit the loss, roughly: few rows then have to change sides."""
+def _start(w: np.ndarray, slack: np.ndarray, aim: np.ndarray, outputs: np.ndarray, signs: np.ndarray) -> None:
+    """Set w to `aim`, stretched and shifted to suit the loss roughly: few rows then have to change sides."""
     norm = 0.0
-    for value in w:
+    for value in aim:
         norm += value * value
     scale, shift = 1.0, 0.0
     for _ in range(8):
-        zz, z1, count, zt, t1 = _RIDGE * norm + 1e-12, _RIDGE * w[-1], _RIDGE, 0.0, 0.0
+        zz, z1, count, zt, t1 = _RIDGE * norm + 1e-12, _RIDGE * aim[-1], _RIDGE, 0.0, 0.0
         for i in range(len(signs)):
             inside = signs[i] * (signs[i] - scale * outputs[i] - shift) > 0
             z, t = (outputs[i] if inside else 0.0), (signs[i] if inside else 0.0)
@@ -39,7 +40,7 @@ def _rescale(w: np.ndarray, outputs: np.ndarray, signs: np.ndarray, slack: np.nd
         if abs(scale - previous) < 0.1 * scale:
             break
     for f in range(len(w)):
-        w[f] *= scale
+        w[f] = scale * aim[f]
     w[-1] += shift
     for i in range(len(signs)):
         slack[i] = signs[i] * (signs[i] - scale * outputs[i] - shift)
@@ -83,7 +84,7 @@ def _solve_dual(X: np.ndarray, slack: np.ndarray, signs: np.ndarray, aim: np.nda
     """The ridge regression on the active rows, through their own products: the smaller system when they are few."""
     rows = np.flatnonzero(slack > 0)
     count, active = len(rows), np.empty((len(rows), len(aim)))
-    system, multipliers = padded(count, count + 1, LANES), np.empty(count)
+    system, multipliers = padded(count + ROWS, count + 1, LANES), np.empty(count)
     for r in range(count):
         system[r, count] = signs[rows[r]]
         for f in range(len(aim)):
@@ -92,7 +93,7 @@ def _solve_dual(X: np.ndarray, slack: np.ndarray, signs: np.ndarray, aim: np.nda
     for r in range(count):
         for other in range(count):
             system[r, other] = products[r, other]
-    solve_ridge(system, count, _RIDGE, padded(count + 1, count + 1, LANES), multipliers)
+    solve_ridge(system, count, _RIDGE, padded(2 * len(system), count + 1, LANES), multipliers)
     aim[:] = 0.0
     for r in range(count):
         for f in range(len(aim)):
@@ -101,9 +102,10 @@ def _solve_dual(X: np.ndarray, slack: np.ndarray, signs: np.ndarray, aim: np.nda
 
 @kernel
 def _update_system(
-    system: np.ndarray, X: np.ndarray, signs: np.ndarray, slack: np.ndarray, held: np.ndarray, rows: np.ndarray, p: int
+    system: np.ndarray, X: np.ndarray, signs: np.ndarray, slack: np.ndarray, held: np.ndarray, rows: np.ndarray
 ) -> None:
     """Bring the normal equations up to date with the rows that crossed the margin; `held` has a bit for each row."""
+    p = len(system) - ROWS
     for entering in (True, False):
         count = 0
         for block in range(len(held)):
@@ -138,43 +140,52 @@ def one_vs_rest(features: np.ndarray, classes: np.ndarray, n_classes: int) -> np
             X[i, f] = columns[f, i]
             moments[np.uint64(classes[i]), f] += 2 * columns[f, i]
             moments[n_classes, f] -= columns[f, i]
-    everything, system, work = padded(p + 3, p + 1, LANES), padded(p + 3, p + 1, LANES), padded(p + 1, p + 1, LANES)
-    rows, aim, weights = np.arange(n).astype(np.uint64), np.empty(p), np.empty((n_classes, p))
+    everything, work = padded(p + ROWS, p + 1, LANES), padded(2 * (p + ROWS), p + 1, LANES)
+    panels, rows, weights = as_panels(columns), np.arange(n).astype(np.uint64), np.empty((n_classes, p))
     add_outer_products(everything, X, rows, n, 1.0, p)
-    vectors = padded(3, n, BLOCK)  # past n the signs are 0, and so the slacks
-    slack, outputs, signs = vectors[0], vectors[1], vectors[2]
-    held = np.empty(len(slack) // BLOCK, np.int64)
-    for c in range(n_classes):
-        w = weights[c]
-        for i in range(n):
-            signs[i] = 1.0 if classes[i] == c else -1.0
-        for f in range(p):
-            everything[f, p] = w[f] = moments[c, f] + moments[n_classes, f]
-        if 2 * p < n:
-            solve_ridge(everything, p, _RIDGE, work, w)
-        combine_rows(w, columns, vectors, 1)
-        _rescale(w, outputs, signs, slack)
-        system[:], held[:] = 0.0, 0
-        for _ in range(_MAX_STEPS):
-            if p > _DUAL_WIDTH and (slack > 0).sum() < 0.7 * p:
-                _solve_dual(X, slack, signs, aim)
-            else:
-                _update_system(system, X, signs, vectors, held, rows, p)
-                solve_ridge(system, p, _RIDGE, work, aim)
-            combine_rows(aim, columns, vectors, 1)
-            if _move(w, slack, aim, outputs, signs):
-                break
+
+    # ROWS classes are solved side by side, one in each slot. Past n the signs are 0, and so the slacks.
+    slack, outputs, signs = padded(ROWS, n, BLOCK), padded(ROWS, n, BLOCK), padded(ROWS, n, BLOCK)
+    systems = padded(ROWS * len(everything), p + 1, LANES).reshape(ROWS, *everything.shape)
+    aims, held = np.zeros((ROWS, p)), np.zeros((ROWS, slack.shape[1] // BLOCK), np.int64)
+    solving, steps, started, finished = np.full(ROWS, -1), np.zeros(ROWS, np.int64), 0, 0
+    while finished < n_classes:
+        for slot in range(ROWS):
+            aim, sign, system = aims[slot], signs[slot], systems[slot]
+            if solving[slot] >= 0:
+                if p > _DUAL_WIDTH and (slack[slot] > 0).sum() < _DUAL_SHARE * p:
+                    _solve_dual(X, slack[slot], sign, aim)
+                else:
+                    _update_system(system, X, sign, slack[slot : slot + 1], held[slot], rows)
+                    solve_ridge(system, p, _RIDGE, work, aim)
+            elif started < n_classes:  # the first aim is the regression on all rows
+                solving[slot], steps[slot], system[:], held[slot] = started, 0, 0.0, 0
+                for i in range(n):
+                    sign[i] = 1.0 if classes[i] == started else -1.0
+                for f in range(p):
+                    everything[f, p] = aim[f] = moments[started, f] + moments[n_classes, f]
+                if 2 * p < n:
+                    solve_ridge(everything, p, _RIDGE, work, aim)
+                started += 1
+        multiply(aims, panels, outputs, 0)
+        for slot in range(ROWS):
+            if solving[slot] >= 0:
+                w = weights[solving[slot]]
+                if steps[slot] == 0:
+                    _start(w, slack[slot], aims[slot], outputs[slot], signs[slot])
+                elif _move(w, slack[slot], aims[slot], outputs[slot], signs[slot]) or steps[slot] == _MAX_STEPS:
+                    solving[slot], finished = -1, finished + 1
+                steps[slot] += 1
     return weights
 
 
 @kernel
 def predict(weights: np.ndarray, features: np.ndarray) -> np.ndarray:
     """The class with the highest decision value, for transposed features (d, m)."""
-    columns, m = _with_ones(features), features.shape[1]
-    decisions, best, winners = padded(1, m, BLOCK), np.full(m, -np.inf), np.zeros(m, np.int64)
+    decisions, m = np.dot(weights, _with_ones(features)), features.shape[1]
+    best, winners = np.full(m, -np.inf), np.zeros(m, np.int64)
     for c in range(len(weights)):
-        combine_rows(weights[c], columns, decisions, 0)
         for i in range(m):
-            winners[i] = c if decisions[0, i] > best[i] else winners[i]
-            best[i] = max(best[i], decisions[0, i])
+            winners[i] = c if decisions[c, i] > best[i] else winners[i]
+            best[i] = max(best[i], decisions[c, i])
     return winners
