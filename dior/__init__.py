@@ -1,0 +1,35 @@
+"""Cancer grading with DIOR-ViT: differential ordinal learning on any timm backbone."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dior.data.datamodule import PatchDataModule
+    from dior.grading.grader import Grader
+    from dior.io.errors import InputError
+    from dior.losses import dior_loss, nad_loss
+    from dior.model import DiorViT
+    from dior.module import DiorModule
+
+__all__ = ["DiorModule", "DiorViT", "Grader", "InputError", "PatchDataModule", "dior_loss", "nad_loss"]
+
+# Loaded on first use, so that `dior.io` and `dior --help` need no torch.
+_HOMES = {
+    "DiorModule": "module",
+    "DiorViT": "model",
+    "Grader": "grading.grader",
+    "InputError": "io.errors",
+    "PatchDataModule": "data.datamodule",
+    "dior_loss": "losses",
+    "nad_loss": "losses",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'dior' has no attribute {name!r}")
+    return getattr(import_module(f"dior.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -29,5 +29,6 @@ def user_errors() -> Iterator[None]:
     try:
         yield
     except (InputError, OSError) as error:
-        console.print(f"error: {error}")
+        # A loader worker's error arrives with the worker's traceback in front of it.
+        console.print(f"error: {str(error).rpartition('errors.InputError: ')[2].strip()}")
         raise SystemExit(1) from None

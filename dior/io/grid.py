@@ -28,13 +28,17 @@ def read_grids(path: Path) -> list[list[list[str]]]:
         return [_delimited(path)]
     try:
         if suffix == ".parquet":
-            frame = pd.read_parquet(path, dtype_backend="pyarrow")
-            frame = frame.reset_index(drop=frame.index.names == [None])
-            return [[[str(name).strip() for name in frame.columns], *_cells(frame)]]
+            return [frame_grid(pd.read_parquet(path, dtype_backend="pyarrow"))]
         sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=object, na_filter=False, engine="calamine")
     except Exception as error:  # each engine has exceptions of its own
         raise InputError(f"{path}: not a readable {suffix} file ({error}). Save it again.") from error
     return [_cells(sheet) for sheet in sheets.values()]
+
+
+def frame_grid(frame: pd.DataFrame) -> list[list[str]]:
+    """A DataFrame's header and rows. A named index counts as a column."""
+    frame = frame.reset_index(drop=frame.index.names == [None] or frame.index.name in frame)
+    return [[str(name).strip() for name in frame.columns], *_cells(frame)]
 
 
 def _cells(frame: pd.DataFrame) -> list[list[str]]:

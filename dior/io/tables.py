@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from dior.io.atomic import atomic_path
 from dior.io.errors import InputError, some
-from dior.io.grid import HEAD_ROWS, read_grids
+from dior.io.grid import HEAD_ROWS, frame_grid, read_grids
 
 # A spreadsheet runs a cell that starts like this; a leading apostrophe keeps it text.
 FORMULA = r"(?:[=@\t\r]|[+-](?![\d.]+$))"
@@ -24,24 +24,30 @@ def spelling_key(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
+def table_name(source: str | Path | pd.DataFrame) -> Path:
+    """What messages call a table, and where its relative paths start."""
+    return Path("DataFrame" if isinstance(source, pd.DataFrame) else source)
+
+
 def read_table(
-    path: str | Path,
+    path: str | Path | pd.DataFrame,
     required: Sequence[str] = (),
     optional: Sequence[str] = (),
     columns: Mapping[str, str] | None = None,
 ) -> pd.DataFrame:
-    """Read a table as text cells ("" when empty), indexed by the file's own row numbers.
+    """Read a file or a DataFrame as text cells ("" when empty), indexed by the file's own row numbers.
 
     The `required` and `optional` columns are found in any letter case and get exactly those names.
     `columns` says where the file calls one otherwise, as in `{"grade": "Gleason score"}`.
     A required column must have a value in every row.
     """
-    path, columns = Path(path), dict(columns or {})
+    grids = [frame_grid(path)] if isinstance(path, pd.DataFrame) else read_grids(Path(path))
+    path, columns = table_name(path), dict(columns or {})
     if unknown := set(columns) - {*required, *optional}:
         raise InputError(f"{path}: can't rename {some(sorted(unknown))}; the columns are {[*required, *optional]}.")
     wanted = {name: spelling_key(columns.get(name, name)) for name in (*required, *optional)}
     needed = [columns.get(name, name) for name in dict.fromkeys((*required, *columns))]
-    grid, start = _find_header(read_grids(path), needed, path)
+    grid, start = _find_header(grids, needed, path)
     table = _below_header(grid, start, path)
 
     keys = [spelling_key(name) for name in table.columns]

@@ -1,0 +1,32 @@
+"""The `dior` command. It loads nothing heavy until it knows what is asked."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from dior.io.console import user_errors
+
+COMMANDS = {
+    "fit": ("dior.commands.train", "train a grader on patches or on slides' features"),
+    "cross-validate": ("dior.commands.train", "train and test in folds by patient or by site"),
+    "test": ("dior.commands.use", "score a grader on unseen patients, with an HTML report"),
+    "predict": ("dior.commands.use", "grade images or feature files"),
+    "calibrate": ("dior.commands.use", "fit probabilities and grade ranges on unseen patients"),
+    "explain": ("dior.commands.use", "draw Grad-CAM overlays"),
+    "embed": ("dior.slides.cli", "turn whole slides into feature files"),
+    "grade-slides": ("dior.slides.cli", "run a patch grader over whole slides"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = [str(argument) for argument in (sys.argv[1:] if argv is None else argv)]
+    parser = argparse.ArgumentParser(
+        prog="dior", description="Cancer grading with DIOR-ViT.", epilog="dior COMMAND --help lists its options."
+    )
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, (_, summary) in COMMANDS.items():
+        commands.add_parser(name, help=summary, add_help=False)
+    command = parser.parse_args(arguments[:1]).command
+    with user_errors():
+        getattr(import_module(COMMANDS[command][0]), command.replace("-", "_"))(arguments[1:])

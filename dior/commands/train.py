@@ -1,0 +1,176 @@
+"""`dior fit` and `dior cross-validate`, on LightningCLI."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import yaml
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+from dior.checkpoint import AtomicCheckpointIO, read_checkpoint
+from dior.commands.quiet import quiet_lightning
+from dior.commands.use import show
+from dior.data.datamodule import PatchDataModule
+from dior.grading.evaluation import Evaluation
+from dior.io.console import console
+from dior.io.errors import InputError
+from dior.module import DiorModule
+from dior.run import MARKER, RunFolder, earlier_config
+
+PRESETS = {path.stem: path for path in sorted((Path(__file__).parents[1] / "presets").glob("*.yaml"))}
+TRAINER_DEFAULTS = {
+    "default_root_dir": "runs/dior",
+    "max_epochs": 50,
+    "logger": False,
+    "num_sanity_val_steps": 0,
+    "enable_model_summary": False,
+}
+
+
+class FitCLI(LightningCLI):
+    """Builds the data, the model and the trainer, set to start a run or to resume the one in its folder."""
+
+    def __init__(self, argv: list[str], command: str = "fit") -> None:
+        self.resume_from: Path | None = None
+        self.finished = False
+        super().__init__(
+            DiorModule,
+            PatchDataModule,
+            args=_with_configs(argv),
+            run=False,
+            save_config_callback=None,
+            seed_everything_default=0,
+            trainer_defaults=TRAINER_DEFAULTS | {"enable_progress_bar": console.is_terminal},
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+            parser_kwargs={"prog": f"dior {command}", "description": "Train a grader."},
+        )
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--preset", choices=[*PRESETS], help="Settings to start from; other options override them.")
+        parser.add_argument("--ckpt_path", type=str | None, help="A run's last.ckpt, to resume or extend the run.")
+        parser.add_argument("--patience", type=int | None, help="Stop after this many epochs with no better kappa.")
+        parser.link_arguments("data.grades", "model.grades", apply_on="instantiate")
+        parser.link_arguments("data.feature_spec", "model.features", apply_on="instantiate")
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        self.config = parser.parse_args(args)  # the base class warns whenever sys.argv holds anything
+
+    def before_instantiate_classes(self) -> None:
+        config = self.config
+        for key in ("data.source", "data.features", "model.weights", "model.init_from"):
+            config[key] = config[key] and str(Path(config[key]).absolute())
+        asked, config.ckpt_path, config.preset = config.ckpt_path, None, None
+        self.folder = Path(asked).parent if asked else Path(config.trainer.default_root_dir)
+        config.trainer.default_root_dir = str(self.folder)
+        self.config_text = self.parser.dump(config, skip_none=False)
+        if (earlier := earlier_config(self.folder)) is None:
+            return
+        if changed := _differences(earlier, self.config_text):
+            raise InputError(
+                f"{self.folder} holds a run with another {', '.join(changed)}. Choose a new --trainer.default_root_dir; "
+                "to start from that run's weights, add --model.init_from."
+            )
+        self.finished = not asked and not (self.folder / MARKER).exists()
+        last = Path(asked or self.folder / "last.ckpt")
+        if last.exists() and not self.finished:
+            self._resume(last)
+
+    def _resume(self, last: Path) -> None:
+        """Take the architecture from the checkpoint and the rows from the saved split: the originals may be gone."""
+        checkpoint = read_checkpoint(last)
+        if "optimizer_states" not in checkpoint:
+            raise InputError(f"{last} holds no optimiser. Resume from last.ckpt, or start anew with --model.init_from.")
+        self.resume_from, settings = last, checkpoint["hyper_parameters"]
+        for key in settings.keys() - {"grades", "features"}:
+            self.config.model[key] = settings[key]
+        data = self.config.data
+        data.source, data.grades = str(self.folder / "split.csv"), settings["grades"]
+        data.columns = data.patient_pattern = data.folds = None
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        settings = self.config_init.trainer
+        ours: list[Any] = [RunFolder(self.folder, self.config_text)]
+        if self.config.patience:
+            ours.append(EarlyStopping("val_kappa", mode="max", patience=self.config.patience, check_finite=False))
+        plugins = [AtomicCheckpointIO(), *_listed(settings.plugins)]
+        return super().instantiate_trainer(callbacks=[*_listed(settings.callbacks), *ours], plugins=plugins)
+
+    def run_fit(self) -> None:
+        if self.resume_from and self.trainer.is_global_zero:
+            console.print(f"Resuming {self.resume_from}, with its own split.")
+        self.trainer.fit(self.model, self.datamodule, ckpt_path=self.resume_from, weights_only=True)
+
+
+@quiet_lightning()
+def fit(argv: list[str]) -> None:
+    cli = FitCLI(argv)
+    if cli.finished:
+        raise InputError(
+            f"{cli.folder} holds a finished run. Choose a new --trainer.default_root_dir, or extend it with "
+            f"--ckpt_path {cli.folder / 'last.ckpt'} and a higher --trainer.max_epochs."
+        )
+    cli.run_fit()
+    if cli.trainer.is_global_zero:
+        console.print(f"The grader is {cli.folder / 'best.ckpt'}. Its validation figures chose it: report dior test's.")
+
+
+@quiet_lightning()
+def cross_validate(argv: list[str]) -> None:
+    """Fit and test each fold in a folder of its own, then report on all the out-of-fold predictions."""
+    ours = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    ours.add_argument("--trainer.default_root_dir", dest="root", type=Path, default="runs/folds")
+    ours.add_argument("--data.folds", dest="folds", type=int, default=5)
+    options, rest = ours.parse_known_args(argv)
+    rows, predictions = [], []
+    for fold in range(max(options.folds, 1)):
+        folder = options.root / f"fold_{fold}"
+        this = [f"--data.folds={options.folds}", f"--data.fold={fold}", f"--trainer.default_root_dir={folder}"]
+        cli = FitCLI([*rest, *this], "cross-validate")
+        if not cli.finished:
+            cli.run_fit()
+        module = DiorModule.load(folder / "best.ckpt")
+        data = PatchDataModule(
+            folder / "split.csv", features=cli.config.data.features, batch_size=cli.config.data.batch_size
+        )
+        cli.trainer.test(module, data, verbose=False)
+        rows.append(data.rows.assign(fold=fold))
+        predictions.append(module.predictions)
+    if cli.trainer.is_global_zero:
+        show(Evaluation(pd.concat(rows), pd.concat(predictions), module.grades), options.root)
+
+
+def _with_configs(argv: list[str]) -> list[str]:
+    """Put the resumed run's config and the preset first, so that every other option overrides them."""
+    early = argparse.ArgumentParser("dior fit", add_help=False, allow_abbrev=False)
+    early.add_argument("--preset", choices=[*PRESETS])
+    early.add_argument("--ckpt_path", type=Path)
+    known, configs = early.parse_known_args(argv)[0], []
+    if known.ckpt_path:
+        if not known.ckpt_path.is_file() or earlier_config(known.ckpt_path.parent) is None:
+            raise InputError(
+                f"{known.ckpt_path} is not in a run's folder. To start from its weights, use --model.init_from."
+            )
+        configs.append(known.ckpt_path.parent / "config.yaml")
+    if known.preset:
+        configs.append(PRESETS[known.preset])
+    return [*(f"--config={config}" for config in configs), *argv]
+
+
+def _differences(earlier: str, current: str) -> list[str]:
+    """The settings that differ, of those that make a run what it is."""
+    old, new = yaml.safe_load(earlier), yaml.safe_load(current)
+    changed = [
+        f"{section}.{key}"
+        for section in ("model", "data")
+        for key, value in old[section].items()
+        if new[section].get(key) != value and key not in ("num_workers", "cache_gb")
+    ]
+    return changed + ["seed_everything"] * (old["seed_everything"] != new["seed_everything"])
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]

@@ -1,0 +1,34 @@
+"""Decoded images, kept between epochs in memory that all loader workers share."""
+
+import multiprocessing
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from dior.data.images import Pixels, read_image
+
+
+class CachedImages(Sequence[Pixels]):
+    """Files read at one size. The first that fit in `max_bytes` are decoded once, and again if they change."""
+
+    def __init__(self, paths: Sequence[str], size: int, max_bytes: int) -> None:
+        self.paths, self.size = paths, size
+        self.capacity = min(len(paths), max_bytes // (size * size * 3))
+        self._pixels = multiprocessing.RawArray("B", self.capacity * size * size * 3)
+        self._stamps = multiprocessing.RawArray("q", self.capacity)
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> Pixels:  # type: ignore[override]
+        path = self.paths[index]
+        if index >= self.capacity:
+            return read_image(path, self.size)
+        slot = np.frombuffer(self._pixels, np.uint8).reshape(-1, self.size, self.size, 3)[index]
+        status = Path(path).stat()
+        stamp = hash((status.st_mtime_ns, status.st_ctime_ns, status.st_size))
+        if self._stamps[index] != stamp:
+            slot[:] = read_image(path, self.size)
+            self._stamps[index] = stamp  # last, so that no worker reads a half-filled slot
+        return slot.copy()

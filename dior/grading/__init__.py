@@ -1,0 +1,1 @@
+"""Using a trained model: prediction, calibration, explanation and the test report."""

@@ -1,0 +1,310 @@
+"""The LightningModule."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+
+from dior.architecture import build_model, describe_architecture
+from dior.checkpoint import FORMAT_VERSION, read_checkpoint
+from dior.data.grades import stated_order
+from dior.data.provenance import Hashes
+from dior.data.samples import Batch
+from dior.distributed import gather_rows
+from dior.grading.decoding import Decoder
+from dior.inference import Runner
+from dior.io.errors import InputError
+from dior.layers import Neck
+from dior.losses import OrdinalLoss, dior_loss
+from dior.metrics import grading_metrics
+from dior.model import Output
+from dior.optimisation import Schedule, create_schedule, freeze_lower_blocks, rest_frozen_layers
+
+Encoder = Callable[[Tensor], Tensor]
+FLIPS = ([], [1], [2], [1, 2])
+STEPS_BETWEEN_CHECKS = 25  # reading the loss makes a GPU wait
+
+
+class DiorModule(LightningModule):
+    """Trains a `DiorViT` on a `PatchDataModule`. The defaults are the paper's recipe.
+
+    Args:
+        grades: The grades from lowest to highest.
+        backbone: A timm name (also `hf-hub:` and `local-dir:`) or your own module; by default the paper's.
+        image_size: The side that images are resized to; by default the backbone's own.
+        pretrained: Start from the weights that the backbone's name stands for.
+        weights: A local weight file to start from instead.
+        backbone_args: Further arguments of the timm constructor.
+        mean: The normalisation; by default the backbone's own.
+        std: As `mean`.
+        pool_blocks: Use the mean and spread of this many last blocks, not the backbone's output alone.
+        neck: The width of a hidden layer that both heads share; by default none, or 256 on feature files.
+        dropout: Dropout around the neck.
+        features: `PatchDataModule.feature_spec`, to grade slides from feature files with no backbone.
+        init_from: A checkpoint to start from. It supplies the architecture; its grades may differ.
+        freeze: Train only what follows the backbone.
+        frozen_blocks: Freeze the backbone's stem and this many blocks.
+        loss: The ordinal loss.
+        loss_weight: Its weight, the paper's λ.
+        pairs: Learn the differences of pairs. With False each score regresses its own grade.
+        class_weights: Weights of the grades in the cross-entropy, or "balanced" for inverse frequencies.
+        optimizer: "adam" adds the weight decay to the gradient, as the paper does; "adamw" keeps it apart.
+        lr: The learning rate.
+        backbone_lr: Another learning rate for the backbone.
+        weight_decay: The weight decay.
+        schedule: "restarts" every 20 epochs, or one "cosine" over the run after a short warm-up.
+        blend: How strongly the severity score sways the probabilities; 0 is the softmax alone.
+        flips: Average over four flips in testing and prediction.
+        compile: Train with a compiled backbone.
+    """
+
+    def __init__(
+        self,
+        grades: list[str],
+        backbone: str | nn.Module | None = None,
+        image_size: int | None = None,
+        pretrained: bool = True,
+        weights: str | Path | None = None,
+        backbone_args: dict[str, Any] | None = None,
+        mean: list[float] | None = None,
+        std: list[float] | None = None,
+        pool_blocks: int | None = None,
+        neck: int | None = None,
+        dropout: float = 0.0,
+        features: dict[str, Any] | None = None,
+        init_from: str | Path | None = None,
+        freeze: bool = False,
+        frozen_blocks: int = 0,
+        loss: OrdinalLoss = "nad",
+        loss_weight: float = 6.5,
+        pairs: bool = True,
+        class_weights: Literal["balanced"] | list[float] | None = None,
+        optimizer: Literal["adam", "adamw"] = "adam",
+        lr: float = 1e-4,
+        backbone_lr: float | None = None,
+        weight_decay: float = 5e-4,
+        schedule: Schedule = "restarts",
+        blend: float = 0.0,
+        flips: bool = False,
+        compile: bool = False,
+    ) -> None:
+        settings = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
+        super().__init__()
+        self.grades = settings["grades"] = stated_order(grades)
+        if not (class_weights is None or isinstance(class_weights, str) or len(class_weights) == len(self.grades)):
+            raise InputError(f"class_weights has {len(class_weights)} values for {len(self.grades)} grades.")
+        start = read_checkpoint(init_from) if init_from else None
+        self.model = build_model(settings, start)
+        self.origin = start["dior"]["origin"] if start else backbone if isinstance(backbone, str) else None
+        self.save_hyperparameters(describe_architecture(self.model, settings))
+        self.image_size = self.model.image_size
+        if freeze:
+            self.model.backbone.requires_grad_(False)
+        elif frozen_blocks:
+            freeze_lower_blocks(self.model.backbone, frozen_blocks)
+
+        self.decoder = Decoder(self.grades, float(blend), scored=loss != "none" and bool(loss_weight))
+        self.seen: dict[str, Hashes] = _seen_in(start) if start else {}
+        self.mpp: float | None = None
+        self.patch_size: int | None = None
+        self.predictions = pd.DataFrame()  # of the latest test or prediction, one row a sample on every process
+        self._untrained = start is None
+        self._batches: list[tuple[Tensor, ...]] = []
+
+    @classmethod
+    def load(cls, path: str | Path, backbone: nn.Module | None = None, flips: bool | None = None) -> Self:
+        """Rebuild a model from its checkpoint, offline. Only a `backbone` of your own has to be given again."""
+        checkpoint = read_checkpoint(path)
+        settings = checkpoint["hyper_parameters"]
+        if settings["backbone"] is None and settings["features"] is None and backbone is None:
+            raise InputError(f"{path} was trained with your own module. Load it in Python, with backbone=that_module.")
+        if flips is not None and flips != settings["flips"]:
+            if checkpoint["dior"]["decoder"]["coverage"] is not None:
+                raise InputError(
+                    f"{path} was calibrated with flips={not flips}. Calibrate the original with flips={flips}."
+                )
+            settings["flips"] = flips
+        with torch.random.fork_rng(devices=[]):
+            module = cls(**settings | {"backbone": backbone if backbone is not None else settings["backbone"]})
+        module.load_state_dict(checkpoint["state_dict"])
+        module.on_load_checkpoint(checkpoint)
+        return module
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["dior"] = {
+            "format_version": FORMAT_VERSION,
+            "origin": self.origin,
+            "decoder": asdict(self.decoder),
+            "seen": {role: torch.tensor(hashes) for role, hashes in self.seen.items()},
+            "mpp": self.mpp and float(self.mpp),
+            "patch_size": self.patch_size,
+        }
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        record, self._untrained = checkpoint["dior"], False
+        self.decoder, self.seen = Decoder(**record["decoder"]), _seen_in(checkpoint)
+        self.origin, self.mpp, self.patch_size = record["origin"], record["mpp"], record["patch_size"]
+
+    def features(self, inputs: Tensor) -> Tensor:
+        """(B, H, W, 3) bytes go through the backbone; floats are features already."""
+        return self.model.backbone(self.model.normalise(inputs)) if inputs.dtype == torch.uint8 else inputs
+
+    def forward(self, inputs: Tensor) -> Output:
+        return self.model.heads(self.features(inputs))
+
+    def encoder(self, total: int | None = None) -> Encoder:
+        """`features` at today's weights, tuned for a job of `total` images with no gradients."""
+        if self.hparams["features"] is not None:
+            return self.features
+        return Runner(self.model.backbone, self.model.mean, self.model.std, total)
+
+    def infer(self, inputs: Tensor, encoder: Encoder, flips: bool = False) -> Tensor:
+        """(B, grades + 1) outputs for the decoder, on the CPU."""
+        views = [inputs.flip(axes) for axes in FLIPS] if flips and inputs.dtype == torch.uint8 else [inputs]
+        outputs = [self.model.heads(encoder(view).to(self.device, self.dtype)) for view in views]  # type: ignore[arg-type]
+        return torch.stack([torch.column_stack(output) for output in outputs]).float().mean(dim=0).cpu()
+
+    @property
+    def _data(self) -> Any:
+        data = getattr(self.trainer, "datamodule", None)
+        if not hasattr(data, "cohort"):
+            raise InputError("DiorModule needs a PatchDataModule. For a loop of your own, use DiorViT and dior_loss.")
+        return data
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit":
+            self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            if self.hparams["compile"] and not self.hparams["freeze"]:
+                self.model.backbone.compile()
+
+    def configure_optimizers(self) -> Any:
+        settings, backbone = self.hparams, set(self.model.backbone.parameters())
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        groups: list[dict[str, Any]] = [
+            {"params": [p for p in trained if p not in backbone]},
+            {"params": [p for p in trained if p in backbone], "lr": settings["backbone_lr"] or settings["lr"]},
+        ]
+        optimizer = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[settings["optimizer"]](
+            groups,
+            lr=settings["lr"],
+            weight_decay=settings["weight_decay"],
+            fused=not self.trainer.gradient_clip_val,  # Lightning can't clip a fused optimiser's scaled gradients
+        )
+        schedule = create_schedule(optimizer, settings["schedule"], int(self.trainer.estimated_stepping_batches))
+        return {"optimizer": optimizer, "lr_scheduler": schedule}
+
+    def on_fit_start(self) -> None:
+        weights = self.hparams["class_weights"]
+        if weights == "balanced":
+            ranks = self._data.table.query("split == 'train'")["rank"]
+            weights = None if self._data.balanced else 1 / np.bincount(ranks, minlength=len(self.grades)).clip(min=1)
+        self._class_weights = (
+            None if weights is None else torch.tensor(weights, dtype=torch.float32, device=self.device)
+        )
+        self.decoder = Decoder(self.grades, self.decoder.blend, self.decoder.scored, self.decoder.offset)
+        self.seen.pop("calibration", None)
+        self._offset_step = -1
+        if self._untrained and isinstance(self.model.neck, Neck):
+            with torch.no_grad():
+                self.eval()
+                self.model.neck.standardise_on(
+                    self.features(x.to(self.device)) for x, _, _ in self._data.anchor_dataloader()
+                )
+        self._untrained = False
+        self._train_mode()
+
+    def _train_mode(self) -> None:
+        rest_frozen_layers(self.train())
+
+    def criterion(self, logits: Tensor, scores: Tensor, ranks: Tensor) -> Tensor:
+        """The loss of a whole batch. Override it to train with another."""
+        settings = self.hparams
+        options = {"ordinal": settings["loss"], "weight": settings["loss_weight"], "pairs": settings["pairs"]}
+        return dior_loss(logits, scores, ranks, class_weights=self._class_weights, **options)
+
+    def training_step(self, batch: Batch, index: int) -> Tensor:
+        inputs, ranks, _ = batch
+        # Each process computes the loss of the global batch, so pairs and class weights span all of them.
+        local = torch.column_stack([*self(inputs), ranks.float()])
+        whole = self.all_gather(local, sync_grads=True).reshape(-1, local.shape[1])  # type: ignore[union-attr]
+        loss = self.criterion(whole[:, :-2], whole[:, -2], whole[:, -1].long())
+        self.log("train_loss", loss, on_step=False, on_epoch=True, batch_size=len(whole), prog_bar=True)
+        if (index % STEPS_BETWEEN_CHECKS == 0 or self.trainer.is_last_batch) and not loss.isfinite():
+            raise InputError(
+                f"The loss is {loss.item()} in epoch {self.current_epoch}. The likely cause is too high a learning "
+                f"rate ({self.hparams['lr']}) or 16-bit overflow: lower --model.lr, or use bf16-mixed precision."
+            )
+        return loss
+
+    def on_validation_epoch_start(self) -> None:
+        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
+            self._fit_offset()
+
+    def on_train_epoch_end(self) -> None:
+        if self._offset_step != self.global_step:  # an epoch without validation
+            self.eval()._fit_offset()
+            self._train_mode()
+
+    @torch.no_grad()
+    def _fit_offset(self) -> None:
+        """Pairs fix the score only up to a constant: choose it so that the mean on training data is the mean rank."""
+        with self.trainer.precision_plugin.forward_context():
+            gaps = [
+                y - self.infer(x.to(self.device), self.features)[:, -1] for x, y, _ in self._data.anchor_dataloader()
+            ]
+        self.decoder.offset, self._offset_step = torch.cat(gaps).mean().item(), self.global_step
+
+    def validation_step(self, batch: Batch, index: int) -> None:
+        self._collect(batch, self.features, flips=False)
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_metrics("val", *self._gather())
+
+    def on_test_start(self) -> None:
+        views = len(FLIPS) if self.hparams["flips"] else 1
+        self._encoder = self.encoder(views * len(self._data.rows) // self.trainer.world_size)
+
+    def test_step(self, batch: Batch, index: int) -> None:
+        self._collect(batch, self._encoder, self.hparams["flips"])
+
+    def on_test_epoch_end(self) -> None:
+        ranks, outputs = self._gather()
+        self.predictions = self.decoder.table(outputs)
+        self._log_metrics("test", ranks, outputs)
+
+    def on_predict_start(self) -> None:
+        self.on_test_start()
+
+    def predict_step(self, batch: Batch, index: int) -> pd.DataFrame:
+        self.test_step(batch, index)
+        rows, _, outputs = self._batches[-1]
+        return self.decoder.table(outputs.numpy()).set_axis(rows.numpy())
+
+    def on_predict_epoch_end(self) -> None:
+        self.predictions = self.decoder.table(self._gather()[1])
+
+    def _collect(self, batch: Batch, encoder: Encoder, flips: bool) -> None:
+        inputs, ranks, rows = batch
+        self._batches.append((rows.cpu(), ranks.cpu(), self.infer(inputs, encoder, flips)))
+
+    def _gather(self) -> tuple[Any, Any]:
+        batches, self._batches = self._batches, []
+        ranks, outputs = gather_rows(batches)
+        return ranks.numpy(), outputs.numpy()
+
+    def _log_metrics(self, stage: str, ranks: Any, outputs: Any) -> None:
+        probabilities = self.decoder.probabilities(outputs)
+        metrics = grading_metrics(probabilities.argmax(axis=1), ranks, len(self.grades))
+        metrics["log_loss"] = float(-np.log(probabilities[np.arange(len(ranks)), ranks].clip(1e-15)).mean())
+        # Every process holds the same figures; "max" tells Lightning so without changing them.
+        self.log_dict({f"{stage}_{name}": value for name, value in metrics.items()}, sync_dist=True, reduce_fx="max")
+
+
+def _seen_in(checkpoint: dict[str, Any]) -> dict[str, Hashes]:
+    return {role: hashes.numpy() for role, hashes in checkpoint["dior"]["seen"].items()}
