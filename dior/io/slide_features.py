@@ -1,6 +1,6 @@
 """The tile features of one slide, as dior, CLAM, TRIDENT, STAMP and Slideflow store them."""
 
-import io
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,8 +9,8 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from dior.io.atomic import atomic_path
 from dior.io.errors import InputError
+from dior.io.staging import staged_file
 
 FORMAT_VERSION = 1
 SUFFIXES = (".h5", ".hdf5", ".pt", ".npy")
@@ -92,22 +92,29 @@ def read_slide_metadata(path: str | Path) -> dict[str, Any]:
         return _metadata(file, Path(path)) | {"tiles": len(_features_dataset(file, Path(path)))}
 
 
-def write_slide_features(slide: SlideFeatures, path: str | Path) -> None:
-    """Write dior's .h5 atomically, with the attributes that readers of CLAM's and TRIDENT's files look for."""
-    # HDF5 does not recover from a failed write, so the file is made in memory and written plainly.
-    buffer = io.BytesIO()
-    with h5py.File(buffer, "w") as file:
-        file.attrs.update(slide.metadata | {"format_version": FORMAT_VERSION})
-        features = file.create_dataset("features", data=slide.features, dtype=np.float32)
-        features.attrs.update({key: slide.metadata[key] for key in ("encoder", "name") if key in slide.metadata})
-        if slide.coords is not None:
-            coords = file.create_dataset("coords", data=slide.coords, dtype=np.int64)
-            tiling = ("patch_size", "patch_size_level0")
-            coords.attrs.update({key: slide.metadata[key] for key in tiling if key in slide.metadata})
-        if slide.thumbnail is not None:
-            file.create_dataset("thumbnail", data=slide.thumbnail, compression="gzip")
-    with atomic_path(path) as partial:
-        partial.write_bytes(buffer.getbuffer())
+def write_slide_features(
+    path: str | Path,
+    batches: Iterable[NDArray[np.floating]],
+    coords: NDArray[np.integer],
+    metadata: dict[str, Any],
+    thumbnail: NDArray[np.uint8] | None = None,
+) -> None:
+    """Write dior's .h5 atomically, a (rows, d) batch at a time, with the attributes that TRIDENT's files have."""
+    with staged_file(Path(path)) as disk, h5py.File(disk, "w") as file:
+        file.attrs.update(metadata | {"format_version": FORMAT_VERSION})
+        file.create_dataset("coords", data=coords, dtype=np.int64)
+        if thumbnail is not None:
+            file.create_dataset("thumbnail", data=thumbnail, compression="gzip")
+        filled = 0
+        for batch in batches:
+            features = file.require_dataset("features", (len(coords), batch.shape[1]), np.float32)
+            features[filled : filled + len(batch)] = batch
+            filled += len(batch)
+            disk.raise_failure()
+        if not filled or filled != len(coords):
+            raise ValueError(f"{path}: got features for {filled} of {len(coords)} tiles.")
+        for name, keys in (("features", ("encoder", "name")), ("coords", ("patch_size", "patch_size_level0"))):
+            file[name].attrs.update({key: metadata[key] for key in keys if key in metadata})
 
 
 def _open(path: Path) -> h5py.File:

@@ -10,7 +10,7 @@ import torch
 
 from dior.io.errors import InputError
 from dior.io.features import Features, match_rows, read_bags, read_features, write_features
-from dior.io.slide_features import SlideFeatures, read_slide_features, write_slide_features
+from dior.io.slide_features import read_slide_features, write_slide_features
 
 VALUES = np.random.default_rng(0).normal(size=(5, 3)).astype(np.float32)
 IDS = ["007", "1e5", "NA", "TCGA-05.4b1c", "=1+1"]
@@ -100,9 +100,9 @@ def test_every_tools_layout_is_averaged(tmp_path):
 @pytest.mark.parametrize("change", [{"encoder": "other"}, {"weights": "def"}, {"mpp": 1.0}])
 def test_mixed_folders_are_refused(tmp_path, change):
     metadata = {"encoder": "net", "weights": "abc", "mpp": 0.5}
-    write_slide_features(SlideFeatures(VALUES, metadata=metadata), tmp_path / "a.h5")
+    write_slide_features(tmp_path / "a.h5", [VALUES], np.zeros((5, 2)), metadata)
     assert (read_features(tmp_path).encoder, read_features(tmp_path / "a.h5").weights) == ("net", "abc")
-    write_slide_features(SlideFeatures(VALUES, metadata=metadata | change), tmp_path / "b.h5")
+    write_slide_features(tmp_path / "b.h5", [VALUES], np.zeros((5, 2)), metadata | change)
     with pytest.raises(InputError, match="not comparable"):
         read_features(tmp_path)
 

@@ -1,0 +1,148 @@
+"""Slides to one .h5 of tile features each."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from dior.data.images import Pixels
+from dior.encoders import create_backbone, hash_weights
+from dior.inference import Runner
+from dior.io.errors import InputError
+from dior.io.slide_features import read_slide_metadata, write_slide_features
+from dior.slides.cohort import Cohort, Record
+from dior.slides.pictures import save_preview, shrink
+from dior.slides.sources import Slides, list_slides
+from dior.slides.tiling import PAPER_TILES, TiledSlide, Tiling
+
+DEFAULT_ENCODER = "densenet121.tv_in1k"
+DEFAULT_MPP = 0.5
+DEFAULT_TILE_SIZE = 224
+STORED_THUMBNAIL_SIDE = 768
+
+
+def embed_slides(
+    slides: Slides,
+    out: str | Path,
+    encoder: str | Path = DEFAULT_ENCODER,
+    *,
+    weights: str | Path | None = None,
+    encoder_args: Mapping[str, Any] | None = None,
+    mpp: float | None = None,
+    tile_size: int | None = None,
+    min_tissue: float = Tiling.min_tissue,
+    sampling: str | None = None,
+    max_tiles: int | None = None,
+    seed: int = 0,
+    slide_mpp: float | None = None,
+    masks: str | Path | None = None,
+    columns: Mapping[str, str] | None = None,
+    batch_size: int | None = None,
+    workers: int | None = None,
+    accelerator: str = "auto",
+    devices: int = 1,
+    num_nodes: int = 1,
+) -> pd.DataFrame:
+    """Write `<out>/<slide>.h5` and a preview for each slide. Returns the table that it saves as `status.csv`.
+
+    A slide that fails gets a row with the reason, and raises nothing. A rerun skips finished slides.
+
+    Args:
+        slides: With `slide_mpp`, `masks` and `columns`, as in `list_slides`.
+        encoder: A timm name, ``hf-hub:...``, ``local-dir:...``, or the path of a DIOR checkpoint.
+        weights: A local weight file for the timm model. KimiaNet's fits the default encoder.
+        encoder_args: Constructor arguments for the timm model.
+        mpp: Microns a pixel of the tiles: a checkpoint's own, or else 0.5.
+        tile_size: Their side in pixels: a checkpoint's own, or else 224.
+        min_tissue: The share of a tile that must be tissue.
+        sampling: 'all' tiles, a 'random' `max_tiles` of them (implied by `max_tiles`), or a spread of the most
+            'cellular' (135 by default).
+        batch_size: Tiles read and encoded at a time; by default 64 at 224 px, and fewer when they are larger.
+        workers: Reader threads in each process.
+        devices: Processes, one for each GPU, on each of `num_nodes` machines.
+    """
+    sampling = sampling or ("all" if max_tiles is None else "random")
+    max_tiles = PAPER_TILES if sampling == "cellular" and max_tiles is None else max_tiles
+    choice = {"min_tissue": min_tissue, "sampling": sampling, "max_tiles": max_tiles, "seed": seed}
+    start = partial(Embedding, str(encoder), weights, dict(encoder_args or {}), mpp, tile_size, choice)
+    cohort = Cohort(list_slides(slides, slide_mpp, masks, columns), Path(out), "status.csv", start, batch_size, workers)
+    return cohort.run(accelerator, devices, num_nodes)
+
+
+class Embedding:
+    """The job of `embed_slides`."""
+
+    suffix = ".h5"
+
+    def __init__(
+        self,
+        encoder: str,
+        weights: str | Path | None,
+        arguments: dict[str, Any],
+        mpp: float | None,
+        tile_size: int | None,
+        choice: dict[str, Any],
+        device: torch.device,
+    ) -> None:
+        model: Any
+        if Path(encoder).suffix == ".ckpt":
+            from dior.slides.grading import load_patch_grader
+
+            if weights or arguments:
+                raise InputError(f"{encoder} holds its own weights and arguments. Leave out the others.")
+            grader = load_patch_grader(encoder, device)
+            mpp = (grader.mpp or DEFAULT_MPP) if mpp is None else mpp
+            size = (grader.patch_size or grader.image_size) if tile_size is None else tile_size
+            self.tiling = Tiling(mpp, size, grader.image_size, **choice)
+            name, network = "dior-checkpoint", grader.module.model
+            model, mean, std = network.backbone, tuple(network.mean), tuple(network.std)
+        elif Path(encoder).suffix in (".pt", ".pth", ".bin", ".safetensors"):
+            raise InputError(f"{encoder} is a weight file. Give it as --weights, and its architecture as --encoder.")
+        else:
+            size = DEFAULT_TILE_SIZE if tile_size is None else tile_size
+            self.tiling = Tiling(DEFAULT_MPP if mpp is None else mpp, size, size, **choice)
+            with torch.random.fork_rng(devices=[]):  # Building a model draws weights that are then replaced.
+                backbone = create_backbone(encoder, image_size=size, weights=weights, **arguments)
+            model, mean, std, arguments = backbone.model, backbone.mean, backbone.std, backbone.arguments
+            name = backbone.architecture if encoder.startswith("local-dir:") else encoder
+            name = "kimianet" if "final_relu" in arguments else name
+        identity = {"encoder": name, "weights": hash_weights(model), "arguments": arguments, "mean": mean, "std": std}
+        self.settings = identity | asdict(self.tiling)
+        self._runner = Runner(model.to(device), mean, std)
+
+    def read_record(self, path: Path) -> Record:
+        metadata = read_slide_metadata(path)
+        if "record" not in metadata:
+            raise InputError(f"{path} was made by another tool. Use another --out, so that features are not mixed.")
+        return json.loads(metadata["record"])
+
+    def process(self, tiled: TiledSlide, batches: Iterator[Pixels], path: Path, record: Record, total: int) -> None:
+        self._runner.total = total
+        metadata = {
+            "name": path.stem,
+            "encoder": self.settings["encoder"],
+            "weights": self.settings["weights"],
+            "mpp": self.tiling.mpp,
+            "patch_size": self.tiling.tile_size,
+            "patch_size_level0": tiled.extent[0],
+            "patch_height_level0": tiled.extent[1],
+            "slide_mpp": tiled.slide.mpp,
+            "slide_width": tiled.slide.width,
+            "slide_height": tiled.slide.height,
+            "record": json.dumps(record),
+        }
+        save_preview(tiled, path.parent / "previews" / f"{path.stem}.jpg")
+        thumbnail = shrink(tiled.thumbnail, STORED_THUMBNAIL_SIDE)
+        write_slide_features(path, (self._encode(batch, tiled) for batch in batches), tiled.coords, metadata, thumbnail)
+
+    def _encode(self, batch: Pixels, tiled: TiledSlide) -> np.ndarray:
+        features = self._runner(batch).numpy()
+        if not np.isfinite(features).all():
+            raise InputError(f"{tiled.slide.path}: the encoder gave NaN or infinite features. Check its weights.")
+        return features

@@ -1,0 +1,128 @@
+"""A patch grader run over whole slides."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from dior.data.images import Pixels
+from dior.grading.grader import Grader
+from dior.io.atomic import write_text
+from dior.io.errors import InputError, some
+from dior.io.tables import write_table
+from dior.slides.cohort import Cohort, Record
+from dior.slides.pictures import grade_colours, save_heatmap, save_preview
+from dior.slides.qupath import write_tiles
+from dior.slides.sources import Slides, list_slides
+from dior.slides.tiling import TiledSlide, Tiling
+
+FORMAT_VERSION = 1
+
+
+def grade_slides(
+    slides: Slides,
+    out: str | Path,
+    ckpt_path: str | Path,
+    *,
+    mpp: float | None = None,
+    min_tissue: float = Tiling.min_tissue,
+    benign: Sequence[str] = (),
+    slide_mpp: float | None = None,
+    masks: str | Path | None = None,
+    columns: Mapping[str, str] | None = None,
+    batch_size: int | None = None,
+    workers: int | None = None,
+    accelerator: str = "auto",
+    devices: int = 1,
+    num_nodes: int = 1,
+) -> pd.DataFrame:
+    """Grade every tissue tile. Returns the table that it saves as `summary.csv`, one row a slide.
+
+    Each slide also gets a heatmap, a GeoJSON file for QuPath, a table of tiles and a preview. The arguments not
+    listed here, failed slides and reruns are as in `embed_slides`.
+
+    Args:
+        mpp: Microns a pixel of the patches that the grader was trained on, if its checkpoint does not say.
+        benign: Grades that are primary only on a slide with no other, and never secondary, as in Gleason grading.
+    """
+    start = partial(Grading, ckpt_path, mpp, min_tissue, [benign] if isinstance(benign, str) else list(benign))
+    cohort = Cohort(
+        list_slides(slides, slide_mpp, masks, columns), Path(out), "summary.csv", start, batch_size, workers
+    )
+    return cohort.run(accelerator, devices, num_nodes)
+
+
+def load_patch_grader(path: str | Path, device: torch.device) -> Grader:
+    """A checkpoint's grader, if it grades images."""
+    grader = Grader.load(path, device=str(device))
+    if grader.module.hparams["features"] is not None:
+        raise InputError(f"{path} was trained on feature files, not on patches. Run it with dior predict.")
+    return grader
+
+
+def leading_grades(areas: Mapping[str, float], benign: Sequence[str] = ()) -> tuple[str, str]:
+    """The grades with the largest and the next area ("" if there is none). `areas` is in grade order; ties go up."""
+    present = sorted((grade for grade in reversed(list(areas)) if areas[grade] > 0), key=lambda grade: -areas[grade])
+    leading = [grade for grade in present if grade not in benign] or present[:1]
+    return leading[0], leading[1] if len(leading) > 1 else ""
+
+
+class Grading:
+    """The job of `grade_slides`."""
+
+    suffix = ".summary.json"
+
+    def __init__(
+        self, ckpt_path: str | Path, mpp: float | None, min_tissue: float, benign: list[str], device: torch.device
+    ) -> None:
+        self._grader = grader = load_patch_grader(ckpt_path, device)
+        if mpp is None and (mpp := grader.mpp) is None:
+            raise InputError(
+                f"{ckpt_path} does not say at what resolution it was trained. Give --mpp: the microns a pixel of "
+                f"its {grader.patch_size} px training patches."
+            )
+        if unknown := [grade for grade in benign if grade not in grader.grades]:
+            raise InputError(f"{ckpt_path} has no grade {some(map(repr, unknown))}; it has {list(grader.grades)}.")
+        self.tiling = Tiling(mpp, grader.patch_size or grader.image_size, grader.image_size, min_tissue)
+        with Path(ckpt_path).open("rb") as file:
+            checkpoint = hashlib.file_digest(file, "sha256").hexdigest()
+        self.settings: dict[str, Any] = {"checkpoint": checkpoint, "benign": benign} | asdict(self.tiling)
+
+    def read_record(self, path: Path) -> Record:
+        try:
+            record = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise InputError(f"{path} is damaged. Delete it to grade the slide again.") from error
+        if record.get("format_version") != FORMAT_VERSION:
+            raise InputError(f"{path} has format version {record.get('format_version')}. Use another --out.")
+        return record
+
+    def process(self, tiled: TiledSlide, batches: Iterator[Pixels], path: Path, record: Record, total: int) -> None:
+        name, grades = path.name.removesuffix(self.suffix), list(self._grader.grades)
+        predictions = pd.concat(self._grader.predict_batches(batches, total=len(tiled.coords)), ignore_index=True)
+        ranks = pd.Index(grades).get_indexer(predictions["grade"])
+        tile_mm2 = np.prod(np.multiply(tiled.extent, tiled.slide.mpp)) / 1e6
+        areas = np.bincount(ranks, tiled.tissue_share * tile_mm2, len(grades))
+        primary, secondary = leading_grades(dict(zip(grades, areas, strict=True)), self.settings["benign"])
+        record["row"] |= {"primary": primary, "secondary": secondary, "tissue_mm2": areas.sum()}
+        record["row"] |= {f"area_mm2_{grade}": area for grade, area in zip(grades, areas, strict=True)}
+
+        (x, y), (width, height) = tiled.coords.T, tiled.extent
+        tiles = pd.DataFrame({"x": x, "y": y, "width": width, "height": height, "tissue": tiled.tissue_share.round(4)})
+        tiles = tiles.join(predictions).sort_values(["y", "x"])
+        write_table(tiles, path.with_name(f"{name}.tiles.csv"))
+        colours = dict(zip(grades, grade_colours(len(grades)), strict=True))
+        write_tiles(tiles, colours, tiled.slide.origin, path.with_name(f"{name}.geojson"))
+        legend = [
+            f"{grade}: {area:.3g} mm² ({area / areas.sum():.0%})" for grade, area in zip(grades, areas, strict=True)
+        ]
+        save_heatmap(tiled, ranks, legend, name, path.with_name(f"{name}.heatmap.png"))
+        save_preview(tiled, path.parent / "previews" / f"{name}.jpg")
+        write_text(path, json.dumps({"format_version": FORMAT_VERSION} | record, indent=1))

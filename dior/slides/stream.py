@@ -1,0 +1,66 @@
+"""One pool of reader threads that keeps a model fed, within a slide and from one slide to the next."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from itertools import islice
+from typing import Any, TypeVar
+
+from dior.data.images import Pixels
+from dior.io.errors import InputError
+from dior.slides.sources import SlideSource
+from dior.slides.tiling import TiledSlide, Tiling, tile_slide
+
+T = TypeVar("T")
+
+
+def stream_slides(
+    sources: Sequence[SlideSource], tiling: Tiling, batch_size: int, workers: int
+) -> Iterator[tuple[SlideSource, TiledSlide | InputError, Iterator[Pixels]]]:
+    """Each slide in turn, with its tiles or the reason that it has none, and its batches in the order of `.coords`.
+
+    Only a few batches are held at a time. A batch that cannot be read raises InputError; later slides are unharmed.
+    """
+    pool = ThreadPoolExecutor(workers, "dior-reader")
+
+    def schedule() -> Iterator[Any]:
+        """Each slide's outcome, followed by a future for each of its batches."""
+        for opening in _ahead((pool.submit(_try_tiling, source, tiling) for source in sources), 1):
+            yield (tiled := opening.result())
+            if isinstance(tiled, TiledSlide):
+                for start in range(0, len(tiled.coords), batch_size):
+                    yield pool.submit(tiled.read, start, start + batch_size)
+
+    queue = _ahead(schedule(), workers + 1)
+    try:
+        for source in sources:
+            tiled = next(queue)
+            if isinstance(tiled, InputError):
+                yield source, tiled, iter(())
+                continue
+            reads: Iterator[Future[Pixels]] = islice(queue, -(-len(tiled.coords) // batch_size))
+            yield source, tiled, (read.result() for read in reads)
+            # Closing a slide under a reader would crash the process.
+            wait([read for read in reads if not read.cancel()])
+            tiled.slide.close()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _try_tiling(source: SlideSource, tiling: Tiling) -> TiledSlide | InputError:
+    try:
+        return tile_slide(source, tiling)
+    except InputError as error:
+        return error
+    except Exception as error:  # Whatever one odd file provokes in a decoder, the cohort goes on.
+        return InputError(f"{source.path} can't be read: {error!r}")
+
+
+def _ahead(items: Iterable[T], count: int) -> Iterator[T]:
+    """The items, each drawn `count` places before it is handed on."""
+    drawn: deque[T] = deque()
+    for item in items:
+        drawn.append(item)
+        if len(drawn) > count:
+            yield drawn.popleft()
+    yield from drawn

@@ -1,0 +1,134 @@
+import os
+import resource
+import shutil
+import subprocess
+import sys
+from unittest import mock
+
+import h5py
+import numpy as np
+import openslide
+import pandas as pd
+import pytest
+import tifffile
+import timm
+import torch
+
+from dior.cli import main
+from dior.io.errors import InputError
+from dior.io.features import read_features
+from dior.io.slide_features import read_slide_features
+from dior.slides import embed_slides
+from dior.slides.synthetic import write_pyramid, write_slide
+
+NAMES = ["007", "=é [1]", "TCGA-05.4b1c"]
+
+
+def statuses(table):
+    return dict(zip(table["slide"], table["status"], strict=True))
+
+
+def test_features_are_the_encoders_on_plain_openslide_reads(slides, tmp_path, tiny_encoder, tiny_options):
+    main(["embed", slides, "--out", tmp_path / "out", "--batch-size", "5", *tiny_options])
+    model = timm.create_model("test_resnet", checkpoint_path=tiny_encoder["weights"]).eval()
+    model.reset_classifier(0)
+    for name in NAMES:
+        with h5py.File(tmp_path / "out" / f"{name}.h5") as file, openslide.OpenSlide(slides / f"{name}.tiff") as slide:
+            tiles = np.stack([slide.read_region(corner, 1, (32, 32)).convert("RGB") for corner in file["coords"][()]])
+            inputs = (tiles / 255 - model.pretrained_cfg["mean"]) / model.pretrained_cfg["std"]
+            expected = model(torch.from_numpy(inputs).float().permute(0, 3, 1, 2)).detach()
+            np.testing.assert_allclose(file["features"][()], expected, atol=1e-4)
+            assert dict(file["coords"].attrs) == {"patch_size": 32, "patch_size_level0": 128}
+            assert (file.attrs["slide_width"], file["thumbnail"].shape) == (1024, (576, 768, 3))
+    assert read_features(tmp_path / "out").ids == NAMES
+    assert pd.read_csv(tmp_path / "out/status.csv", dtype=str)["slide"].tolist() == ["007", "'=é [1]", "TCGA-05.4b1c"]
+
+
+def test_bad_slides_get_a_row_and_the_rest_go_on(slides, tmp_path, tiny_options, capsys):
+    (slides / "1-empty-file.svs").touch()
+    write_pyramid(slides / "2-glass.tiff", np.full((512, 512, 3), 240, np.uint8))
+    write_slide(slides / "3-no-mpp.tiff", 512, 512, None, [0])
+    # Only level 0 is damaged, so this slide fails after its first batches.
+    with tifffile.TiffFile(write_slide(slides / "4-damaged.tiff", 4096, 1024, 2.0, [0])) as file:
+        offset = file.pages[0].dataoffsets[18]
+    with (slides / "4-damaged.tiff").open("r+b") as file:
+        file.seek(offset)
+        file.write(bytes(99))
+
+    with pytest.raises(SystemExit, match="1"):
+        main(["embed", slides, "--out", tmp_path / "out", *tiny_options, "--max-tiles", "99", "--batch-size", "4"])
+    table = pd.read_csv(tmp_path / "out/status.csv")
+    assert table["status"].tolist() == ["done", *["failed"] * 4, "done", "done"]
+    for message, cause in zip(table["message"][1:5], ["damaged", "tissue", "--slide-mpp", "damaged"], strict=True):
+        assert cause in message.split(" ", 1)[1]
+    assert "3 done, 0 finished earlier, 4 failed" in capsys.readouterr().err
+    assert sorted(path.stem for path in (tmp_path / "out").glob("*.h5*")) == NAMES
+
+
+def test_a_rerun_skips_and_never_mixes(slides, tmp_path, tiny_encoder):
+    out, state = tmp_path / "out", torch.get_rng_state()
+    embed_slides(slides / "007.tiff", out, **tiny_encoder)
+    assert torch.equal(state, torch.get_rng_state())
+    written = (out / "007.h5").stat().st_mtime_ns
+    with pytest.raises(InputError, match=r"007\.h5 was made with mpp 2\.0, and this run has 1\.0"):
+        embed_slides(slides / "TCGA-05.4b1c.tiff", out, **tiny_encoder | {"mpp": 1.0})
+    torch.save(timm.create_model("test_resnet").state_dict(), tmp_path / "other.pth")
+    with pytest.raises(InputError, match="made with weights"):
+        embed_slides(slides, out, **tiny_encoder | {"weights": tmp_path / "other.pth"})
+
+    assert embed_slides(slides, out, **tiny_encoder)["status"].tolist() == ["skipped", "done", "done"]
+    assert "another resolution" in embed_slides(slides / "007.tiff", out, slide_mpp=0.25, **tiny_encoder)["message"][0]
+    shutil.copy(slides / "TCGA-05.4b1c.tiff", slides / "007.tiff")
+    assert "another slide file" in embed_slides(slides, out, **tiny_encoder)["message"][0]
+    assert (out / "007.h5").stat().st_mtime_ns == written
+
+
+def test_a_mask_replaces_the_search_for_tissue(slides, tmp_path, tiny_encoder):
+    (tmp_path / "007.geojson").write_text('{"type": "Polygon", "coordinates": [[[0,0], [256,0], [256,128], [0,128]]]}')
+    table = embed_slides(slides, tmp_path / "out", masks=tmp_path, **tiny_encoder)
+    assert table["status"].tolist() == ["done", "failed", "failed"]
+    assert read_slide_features(tmp_path / "out/007.h5").coords.tolist() == [[0, 0], [128, 0]]
+
+
+@pytest.mark.parametrize("room", [1000, 150_000, 600_000])
+def test_a_full_disk_leaves_nothing_and_a_rerun_completes(slides, tmp_path, tiny_encoder, room):
+    options, limits = tiny_encoder | {"mpp": 0.5, "tile_size": 16}, resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            embed_slides(slides / "007.tiff", tmp_path / "out", **options)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [path.name for path in (tmp_path / "out").iterdir() if path.is_file()] == [".dior-results"]
+    assert statuses(embed_slides(slides / "007.tiff", tmp_path / "out", **options)) == {"007": "done"}
+
+
+def test_a_killed_write_leaves_no_h5_and_a_rerun_clears_up(slides, tmp_path, tiny_encoder):
+    out = tmp_path / "out"
+    out.mkdir()
+    code = """import os, sys, numpy as np, dior.io.slide_features as f
+def batches():
+    yield np.ones((1, 9))
+    os.kill(os.getpid(), 9)
+f.write_slide_features(sys.argv[1], batches(), np.zeros((2, 2)), {})"""
+    assert subprocess.run([sys.executable, "-c", code, out / "=é [1].h5"]).returncode == -9
+    assert [path.suffix for path in out.iterdir()] == [".partial"]
+    assert set(embed_slides(slides, out, **tiny_encoder)["status"]) == {"done"}
+    assert not list(out.glob("*.partial"))
+
+
+def test_two_processes_write_each_slide_once(slides, tmp_path, tiny_encoder, tiny_options):
+    with mock.patch.dict(os.environ):
+        main(["embed", slides, "--out", tmp_path / "two", *tiny_options, "--accelerator", "cpu", "--devices", "2"])
+    table = pd.read_csv(tmp_path / "two/status.csv")
+    assert table["status"].tolist() == ["done"] * 3
+    embed_slides(slides, tmp_path / "one", **tiny_encoder)
+    np.testing.assert_allclose(
+        read_features(tmp_path / "two").values, read_features(tmp_path / "one").values, atol=1e-5
+    )
+
+
+def test_help_loads_no_torch():
+    code = "import sys, atexit, dior.cli; atexit.register(lambda: print('torch' in sys.modules)); dior.cli.main()"
+    output = subprocess.run([sys.executable, "-c", code, "embed", "--help"], capture_output=True, text=True).stdout
+    assert "--slide-mpp" in output and output.endswith("False\n")

@@ -1,0 +1,116 @@
+import cv2
+import numpy as np
+import openslide
+import pytest
+import simplejpeg
+import tifffile
+from PIL import Image
+
+from dior.io.errors import InputError
+from dior.slides import Slide, reader
+from dior.slides.synthetic import write_pyramid
+
+
+def blobs(width, height):
+    """No two places look alike, so a wrong position shows."""
+    coarse = np.random.default_rng(0).integers(0, 256, (height // 24, width // 24, 3), np.uint8)
+    return cv2.resize(coarse, (width, height), interpolation=cv2.INTER_CUBIC)
+
+
+def plain_read(path, x, y, level, side):
+    with openslide.OpenSlide(path) as slide:
+        return np.asarray(slide.read_region((x, y), level, (side, side)).convert("RGB"))
+
+
+@pytest.fixture(scope="module")
+def pyramid(tmp_path_factory):
+    return write_pyramid(tmp_path_factory.mktemp("pyramid") / "a.tiff", blobs(2048, 1536), 0.25)
+
+
+@pytest.mark.parametrize("direct", [True, False])
+@pytest.mark.parametrize(("extent", "level", "side"), [(100, 0, 100), (200, 0, 200), (400, 1, 100), (800, 1, 200)])
+def test_pixels_are_openslides(pyramid, direct, extent, level, side):
+    with Slide(pyramid) as slide:
+        assert sorted(slide._direct) == [0, 1]
+        if not direct:
+            slide._direct.clear()
+        pixels = slide.read(844, 500, (extent, extent), (100, 100))
+    expected = plain_read(pyramid, 844, 500, level, side).reshape(100, side // 100, 100, -1, 3).mean((1, 3))
+    assert np.abs(pixels - expected).max() <= 1
+
+
+def test_a_level_just_over_four_serves_for_four_unblurred(tmp_path):
+    path = write_pyramid(tmp_path / "a.tiff", blobs(2051, 2051), 0.25)
+    with Slide(path) as slide:
+        assert slide._slide.level_downsamples[1] == pytest.approx(4.006, abs=1e-3)
+        pixels = slide.read(400, 400, (400, 400), (100, 100))
+    assert np.abs(pixels - tifffile.imread(path, key=1)[100:200, 100:200].astype(int)).max() <= 1
+
+
+def test_aperio_rgb_tiles_with_shared_tables_are_decoded_directly(tmp_path):
+    import imagecodecs
+
+    image = blobs(256, 256)
+    jpeg = bytes(imagecodecs.jpeg8_encode(image, 90, colorspace="RGB", outcolorspace="RGB", optimize=False))
+    tables, tile, position = b"", b"", 2
+    while jpeg[position + 1] != 0xDA:
+        segment = jpeg[position : position + 2 + int.from_bytes(jpeg[position + 2 : position + 4])]
+        tables += segment if segment[1] in (0xDB, 0xC4) else b""
+        tile += segment if segment[1] == 0xC0 else b""
+        position += len(segment)
+    # Aperio numbers the channels as YCbCr files do, and leaves out the marker that says RGB.
+    tile = tile.replace(b"R\x11", b"\0\x11").replace(b"G\x11", b"\1\x11").replace(b"B\x11", b"\2\x11")
+    scan = jpeg[position : position + 5] + b"\0\0\1\0\2\0" + jpeg[position + 11 :]
+    tifffile.imwrite(
+        tmp_path / "a.svs", iter([b"\xff\xd8" + tile + scan]), shape=image.shape, dtype=np.uint8, tile=(256, 256),
+        compression="jpeg", photometric="rgb", compressionargs={"outcolorspace": "rgb"}, subsampling=(1, 1),
+        jpegtables=b"\xff\xd8" + tables + b"\xff\xd9", description="Aperio Image Library\n|MPP = 0.499", metadata=None,
+    )  # fmt: skip
+    with Slide(tmp_path / "a.svs") as slide:
+        assert (list(slide._direct), slide.mpp) == ([0], (0.499, 0.499))
+        assert cv2.absdiff(slide.read(0, 0, (256, 256), (256, 256)), image).mean() < 2
+
+
+def test_wrong_colours_from_the_direct_decoder_are_noticed(pyramid, monkeypatch):
+    decode = simplejpeg.decode_jpeg
+    monkeypatch.setattr(simplejpeg, "decode_jpeg", lambda data, **_: decode(data, colorspace="BGR"))
+    with Slide(pyramid) as slide:
+        assert np.array_equal(slide.read(0, 0, (99, 99), (99, 99)), plain_read(pyramid, 0, 0, 0, 99))
+
+
+def test_a_damaged_tile_is_an_error_not_grey(pyramid, tmp_path):
+    with tifffile.TiffFile(pyramid) as file:
+        middle = file.pages[0].dataoffsets[9] + file.pages[0].databytecounts[9] // 2
+    data = bytearray(pyramid.read_bytes())
+    data[middle : middle + 2] = b"\xff\xd9"
+    (tmp_path / "a.tiff").write_bytes(data)
+    with Slide(tmp_path / "a.tiff") as slide, pytest.raises(InputError, match="damaged"):
+        slide.read(256, 256, (256, 256), (256, 256))
+
+
+def test_beyond_the_scan_is_white(pyramid):
+    with Slide(pyramid) as slide:
+        assert (slide.read(2000, 0, (100, 100), (100, 100))[:, 48:] == 255).all()
+
+
+def test_the_thumbnail_has_no_seams(tmp_path, monkeypatch):
+    monkeypatch.setattr(reader, "THUMBNAIL_BLOCK", 300)
+    image = blobs(1200, 800)
+    with Slide(write_pyramid(tmp_path / "a.tiff", image, downsamples=[1])) as slide:
+        assert cv2.absdiff(slide.thumbnail(300), cv2.resize(image, (300, 200), interpolation=cv2.INTER_AREA)).mean() < 3
+
+
+@pytest.mark.parametrize(("mpp", "message"), [(None, "no resolution"), (352.8, "absurd")])
+def test_a_resolution_is_never_guessed(tmp_path, mpp, message):
+    path = write_pyramid(tmp_path / "a.tiff", blobs(256, 256), mpp)
+    with pytest.raises(InputError, match=f"{message}.*--slide-mpp"):
+        Slide(path)
+    with Slide(path, 0.3) as slide:
+        assert slide.mpp == (0.3, 0.3)
+
+
+@pytest.mark.parametrize("name", ["a.PNG", "a.tif"])
+def test_ordinary_images_are_slides(tmp_path, name):
+    Image.fromarray(image := blobs(240, 120)).save(tmp_path / name)
+    with Slide(tmp_path / name, 0.5) as slide:
+        assert np.array_equal(slide.read(30, 20, (50, 50), (50, 50)), image[20:70, 30:80])

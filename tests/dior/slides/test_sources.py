@@ -1,0 +1,37 @@
+import pytest
+
+from dior.io.errors import InputError
+from dior.slides import list_slides
+
+
+def touch(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+
+
+def test_a_folder_gives_its_slides_but_not_litter_masks_or_results(tmp_path):
+    touch(tmp_path, "a.1.SVS", "case/b.ndpi", "._a.svs", "Thumbs.db", "masks/a.1.png", "out/.dior-results", "out/a.jpg")
+    found = list_slides(tmp_path, masks=tmp_path / "masks")
+    assert [(one.id, one.mask.name) for one in found] == [("a.1", "a.1.png"), ("b", "b.geojson")]
+
+
+def test_a_table_gives_ids_resolutions_and_masks(tmp_path):
+    (tmp_path / "t.csv").write_text("File;Slide;MPP;mask\nscans\\a.svs;007;1,008;\nb.2.svs;;;m.png\n")
+    first, second = list_slides(tmp_path / "t.csv", 0.25, columns={"path": "File"})
+    assert (first.id, first.path, first.mpp, first.mask) == ("007", tmp_path / "scans/a.svs", 1.008, None)
+    assert (second.id, second.mpp, second.mask) == ("b.2", 0.25, tmp_path / "m.png")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("path\nx/a.svs\ny/A.ndpi\n", "both slide"),
+        ("path,mpp\na.svs,40x\n", "row 2: '40x'"),
+        ("path,slide\na.svs,S12/3\n", "can't name a file"),
+    ],
+)
+def test_bad_tables_are_named(tmp_path, text, message):
+    (tmp_path / "t.csv").write_text(text)
+    with pytest.raises(InputError, match=message):
+        list_slides(tmp_path / "t.csv")
