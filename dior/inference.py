@@ -2,8 +2,9 @@
 
 import copy
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,8 @@ from dior.io.console import console
 # A CPU is fastest on about as many pixels as keep a layer's activations in its cache.
 CPU_PIXELS = 4 * 224 * 224
 FOLDED_PIXELS = 2 * 224 * 224
-# Folding a DenseNet and loading its kernels takes as long as it saves on this many images.
-FOLD_FROM_IMAGES = 32
+# Copying a model, folding it and loading its kernels takes as long as it saves on this many images.
+PREPARE_FROM_IMAGES = 32
 # Compiling takes a minute or two, and saves about a sixth of a CNN's time on a CPU.
 COMPILE_FROM_SECONDS = {"cpu": 1200.0, "cuda": 300.0}
 
@@ -35,11 +36,7 @@ class Runner:
     def __init__(self, model: nn.Module, mean: Sequence[float], std: Sequence[float], total: int | None = None) -> None:
         self.total = total
         self.device = next(model.parameters(), torch.empty(0)).device
-        shared = {id(tensor): tensor for tensor in model.parameters() if tensor.ndim < 4}
-        self._model = copy.deepcopy(model, shared).eval()
-        for tensor in self._model.parameters():
-            if tensor.ndim == 4:
-                tensor.data = tensor.data.contiguous(memory_format=torch.channels_last)
+        self._model, self._prepared = model, False
         self._forward: Callable[[Tensor], Any] = self._model
         self._scale = 1 / (255 * torch.tensor(std, device=self.device))
         self._shift = -torch.tensor(mean, device=self.device) / torch.tensor(std, device=self.device)
@@ -56,16 +53,17 @@ class Runner:
 
     def __call__(self, images: NDArray[np.uint8] | Tensor) -> Any:
         batch = images if isinstance(images, Tensor) else torch.from_numpy(np.require(images, requirements="CW"))
-        if self._may_fold and max(self.total or 0, self._done + len(batch)) >= FOLD_FROM_IMAGES:
-            self._fold()
+        if not self._prepared and max(self.total or 0, self._done + len(batch)) >= PREPARE_FROM_IMAGES:
+            self._prepare()
         pixels = (FOLDED_PIXELS if self._threads else CPU_PIXELS * torch.get_num_threads()) // batch[0, ..., 0].numel()
         parts = batch.split(max(1, pixels)) if self.device.type == "cpu" else (batch,)
 
         started = time.perf_counter()
-        outputs = self._run_side_by_side(self._threads, parts) if self._threads else [self._run(part) for part in parts]
+        with _evaluating(self._model):
+            outputs = self._run_side_by_side(self._threads, parts) if self._threads else list(map(self._run, parts))
         seconds_each = (time.perf_counter() - started) / len(batch)
         # The first batch pays for start-up, so its time says little.
-        if self._may_compile and self._done:
+        if self._may_compile and self._prepared and self._done:
             remaining = seconds_each * ((self.total or 0) - self._done - len(batch))
             if remaining > COMPILE_FROM_SECONDS[self.device.type]:
                 self._compile(parts[0])
@@ -86,11 +84,17 @@ class Runner:
         finally:
             torch.set_num_threads(cores)  # A worker's setting is also the default for later threads.
 
-    def _fold(self) -> None:
-        from dior.densenet import fold_densenets
+    @torch.no_grad()
+    def _prepare(self) -> None:
+        """Make a channels-last copy that shares every weight but the convolutions', and fold it if it is a DenseNet."""
+        shared = {id(tensor): tensor for tensor in self._model.parameters() if tensor.ndim != 4}
+        self._model, self._prepared = copy.deepcopy(self._model, shared).eval(), True
+        for tensor in self._model.parameters():
+            if tensor.ndim == 4:
+                tensor.data = tensor.data.contiguous(memory_format=torch.channels_last)
+        if self._may_fold:
+            from dior.densenet import fold_densenets
 
-        self._may_fold = False
-        with torch.no_grad():
             if fold_densenets(self._model):
                 self._threads = ThreadPoolExecutor(torch.get_num_threads(), initializer=_use_one_core)
 
@@ -103,6 +107,17 @@ class Runner:
         except Exception as error:  # no C++ compiler, no Python headers, or a layer that can't be traced
             self._compiled_shape = None
             console.print(f"Running uncompiled, which is a little slower ({type(error).__name__}).")
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    training = [module for module in model.modules() if module.training]
+    try:
+        model.eval()
+        yield
+    finally:
+        for module in training:
+            module.training = True
 
 
 def _use_one_core() -> None:

@@ -24,12 +24,12 @@ def shrink(image: Pixels, side: int) -> Pixels:
 
 
 def save_preview(tiled: TiledSlide, path: Path) -> None:
-    """The thumbnail with the mask outlined in green and the tiles in blue."""
+    """The thumbnail with the mask outlined in green and the tiles in blue. What no tile covers is faded."""
     plain = shrink(tiled.thumbnail, PICTURE_SIDE)
-    picture = plain.copy()
+    picture = plain // 2 + 128
     for left, top, right, bottom in _boxes(tiled, picture):
+        picture[top:bottom, left:right] = plain[top:bottom, left:right]
         cv2.rectangle(picture, (left, top), (right, bottom), TILE)
-    picture = np.asarray(cv2.addWeighted(picture, 0.6, plain, 0.4, 0))
     mask = shrink(tiled.mask.view(np.uint8), PICTURE_SIDE)
     cv2.drawContours(picture, cv2.findContours(mask, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0], -1, OUTLINE, 2)
     with atomic_path(path) as partial:

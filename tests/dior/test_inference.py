@@ -73,7 +73,8 @@ def test_only_long_jobs_compile_and_they_survive_without_a_compiler(monkeypatch,
 
     monkeypatch.setattr(torch, "compile", lambda *_, **__: no_compiler)
     model, batch = timm.create_model("test_resnet", num_classes=0), images(3, 32)
-    runner = Runner(model, MEAN, STD, total)
+    expected, runner = plainly(model, batch), Runner(model.train(), MEAN, STD, total)
     for _ in range(4):
-        torch.testing.assert_close(runner(batch), plainly(model, batch), atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(runner(batch), expected, atol=1e-4, rtol=1e-4)
+    assert all(module.training for module in model.modules())
     assert len(calls) == attempts
