@@ -1,7 +1,9 @@
 """DenseNet's dense blocks rearranged for a CPU: the same function, with no concatenation and no batch norm."""
 
+from typing import Any
+
 import torch
-from timm.models.densenet import DenseBlock, DenseLayer, DenseNet, DenseTransition
+from timm.models.densenet import DenseBlock, DenseNet, DenseTransition
 from torch import Tensor, nn
 
 from dior.winograd import Scratch, relu_convolve, transform_kernel
@@ -16,8 +18,9 @@ def fold_densenets(model: nn.Module) -> bool:
             if isinstance(stage, DenseBlock):
                 setattr(network.features, name, FoldedBlock(stage, spare))
             elif isinstance(stage, DenseTransition) and isinstance(stage.pool, nn.AvgPool2d):
+                norm, convolution, pool = stage
                 # Averaging commutes with a 1×1 convolution, and leaves it a quarter of the pixels.
-                setattr(network.features, name, nn.Sequential(stage.norm, stage.pool, stage.conv))
+                setattr(network.features, name, nn.Sequential(norm, pool, convolution))
     return bool(networks)
 
 
@@ -45,7 +48,7 @@ class FoldedLayer(nn.Module):
     That leaves both norms linear, so they move into the 1×1 convolution's weights.
     """
 
-    def __init__(self, layer: DenseLayer) -> None:
+    def __init__(self, layer: Any) -> None:
         super().__init__()
         (a, b), (outer_a, outer_b) = _affine(layer.norm1), _affine(layer.norm2)
         constant = a.abs() < 1e-12

@@ -52,7 +52,7 @@ class Runner:
         self._done = 0
 
     def __call__(self, images: NDArray[np.uint8] | Tensor) -> Any:
-        batch = images if isinstance(images, Tensor) else torch.from_numpy(np.require(images, requirements="CW"))
+        batch = images if isinstance(images, Tensor) else torch.from_numpy(np.require(images, requirements=["C", "W"]))
         if not self._prepared and max(self.total or 0, self._done + len(batch)) >= PREPARE_FROM_IMAGES:
             self._prepare()
         pixels = (FOLDED_PIXELS if self._threads else CPU_PIXELS * torch.get_num_threads()) // batch[0, ..., 0].numel()

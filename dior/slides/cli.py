@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 def embed(argv: Sequence[str] | None = None) -> None:
     """Run `dior embed`."""
-    parser = _parser("embed", "Write the features of each slide's tissue tiles to OUT/<slide>.h5.")
+    parser = _parser("embed", "Write the features of each slide's tissue tiles to OUT/<slide>.h5.", 0.25)
     add = parser.add_argument_group("encoder").add_argument
     add("--encoder", help="a timm name, hf-hub:NAME, local-dir:FOLDER or a DIOR .ckpt (default: densenet121.tv_in1k)")
     add("--weights", metavar="FILE", help="local weights for the encoder, such as KimiaNet's")
@@ -32,7 +32,7 @@ def embed(argv: Sequence[str] | None = None) -> None:
 
 def grade_slides(argv: Sequence[str] | None = None) -> None:
     """Run `dior grade-slides`."""
-    parser = _parser("grade-slides", "Grade each slide's tiles: a heatmap, QuPath GeoJSON and areas by grade.")
+    parser = _parser("grade-slides", "Grade each slide's tiles: a heatmap, QuPath GeoJSON and areas by grade.", 0.5)
     add = parser.add_argument_group("grader").add_argument
     add("--ckpt_path", "--ckpt-path", required=True, metavar="CKPT", help="a checkpoint from dior fit")
     add("--mpp", type=float, help="microns a pixel of its training patches (default: the checkpoint's)")
@@ -44,7 +44,7 @@ def grade_slides(argv: Sequence[str] | None = None) -> None:
     _report(grading.grade_slides(**options), options["out"] / "summary.csv")
 
 
-def _parser(command: str, description: str) -> argparse.ArgumentParser:
+def _parser(command: str, description: str, min_tissue: float) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         f"dior {command}",
         description=description,
@@ -58,7 +58,7 @@ def _parser(command: str, description: str) -> argparse.ArgumentParser:
     add("--out", type=Path, required=True, help="the folder for the results")
     add("--slide-mpp", type=float, metavar="MPP", help="the slides' own microns a pixel, in place of their headers'")
     add("--masks", metavar="PATH", help="a folder with a mask image or QuPath GeoJSON a slide, or one slide's file")
-    add("--min-tissue", type=float, metavar="SHARE", help="the share of a tile that must be tissue (default: 0.25)")
+    add("--min-tissue", type=float, metavar="SHARE", help=f"the least tissue in a tile (default: {min_tissue})")
     add("--columns", type=_mapping, metavar="JSON", help='the table\'s own column names, as in \'{"path": "File"}\'')
     add = parser.add_argument_group("hardware").add_argument
     add("--accelerator", choices=["auto", "cpu", "cuda"], help="default: a GPU if there is one")

@@ -32,7 +32,7 @@ def grade_slides(
     ckpt_path: str | Path,
     *,
     mpp: float | None = None,
-    min_tissue: float = Tiling.min_tissue,
+    min_tissue: float = 0.5,
     benign: Sequence[str] = (),
     slide_mpp: float | None = None,
     masks: str | Path | None = None,
@@ -50,6 +50,7 @@ def grade_slides(
 
     Args:
         mpp: Microns a pixel of the patches that the grader was trained on, if its checkpoint does not say.
+        min_tissue: Higher than for embedding, since a grader has seldom seen a patch that is mostly glass.
         benign: Grades that are primary only on a slide with no other, and never secondary, as in Gleason grading.
     """
     start = partial(Grading, ckpt_path, mpp, min_tissue, [benign] if isinstance(benign, str) else list(benign))

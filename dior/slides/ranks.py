@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,7 @@ def _launch(work: Work, finish: Callable[[Rows], None], accelerator: str, device
     fabric = Fabric(accelerator=accelerator, devices=devices, num_nodes=num_nodes, strategy=strategy)
     # A file, because the launcher's queue blocks on a result as large as a cohort's.
     with tempfile.TemporaryDirectory() as folder:
-        fabric.launch(_run_rank, work, finish, Path(folder))
+        fabric.launch(partial(_run_rank, work=work, finish=finish, folder=Path(folder)))
         outcome = json.loads(next(Path(folder).iterdir()).read_text(encoding="utf-8"))
     if isinstance(outcome, str):
         raise InputError(outcome)

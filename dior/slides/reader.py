@@ -1,5 +1,6 @@
 """Reads any region of a slide at any scale."""
 
+import bisect
 import threading
 from contextlib import ExitStack
 from pathlib import Path
@@ -36,6 +37,7 @@ class Slide:
         self._slide = self._files.enter_context(_open(self.path))
         properties = self._slide.properties
         self.width, self.height = self._slide.dimensions
+        self._downsamples = self._slide.level_downsamples
         self.header_mpp = tuple(float(properties.get(f"openslide.mpp-{axis}", "nan")) for axis in "xy")
         self.mpp = (mpp, mpp) if mpp is not None else self.header_mpp
         # QuPath counts from the corner of the scanned area, where a slide states one.
@@ -52,9 +54,9 @@ class Slide:
     def read(self, x: float, y: float, extent: tuple[float, float], size: tuple[int, int]) -> Pixels:
         """The region of (width, height) `extent` from (x, y), as RGB pixels of (width, height) `size`."""
         wanted = min(extent[0] / size[0], extent[1] / size[1]) * LEVEL_TOLERANCE
-        level = max(0, int(np.searchsorted(self._slide.level_downsamples, wanted, side="right")) - 1)
+        level = max(0, bisect.bisect(self._downsamples, wanted) - 1)
         # Whole pixels of the level: reading between them would blur some tiles and not others.
-        left, top, width, height = (round(value / self._slide.level_downsamples[level]) for value in (x, y, *extent))
+        left, top, width, height = (round(value / self._downsamples[level]) for value in (x, y, *extent))
         box = left, top, max(width, 1), max(height, 1)
         pixels = self._direct[level].read(*box) if level in self._direct else None
         if pixels is None:
@@ -70,7 +72,7 @@ class Slide:
         scale = max(1, max(self.width, self.height) / side)
         width, height = max(1, round(self.width / scale)), max(1, round(self.height / scale))
         x_scale, y_scale = self.width / width, self.height / height
-        finest = max(value for value in self._slide.level_downsamples if value <= scale * LEVEL_TOLERANCE)
+        finest = max(value for value in self._downsamples if value <= scale * LEVEL_TOLERANCE)
         step = max(1, int(THUMBNAIL_BLOCK * finest / scale))
         thumbnail = np.empty((height, width, 3), np.uint8)
         for top in range(0, height, step):
@@ -105,7 +107,7 @@ class Slide:
             )
 
     def _read_generally(self, level: int, left: int, top: int, width: int, height: int) -> Pixels:
-        downsample = self._slide.level_downsamples[level]
+        downsample = self._downsamples[level]
         try:
             region = self._slide.read_region(
                 (round(left * downsample), round(top * downsample)), level, (width, height)

@@ -74,8 +74,11 @@ class TiledSlide:
 
     def read(self, start: int, stop: int) -> Pixels:
         """Tiles start to stop, as (n, input_size, input_size, 3)."""
-        size = self.input_size, self.input_size
-        return np.stack([self.slide.read(x, y, self.extent, size) for x, y in self.coords[start:stop].tolist()])
+        corners, size = self.coords[start:stop].tolist(), (self.input_size, self.input_size)
+        tiles = np.empty((len(corners), *size, 3), np.uint8)
+        for tile, (x, y) in zip(tiles, corners, strict=True):
+            tile[:] = self.slide.read(x, y, self.extent, size)
+        return tiles
 
 
 def tile_slide(source: SlideSource, tiling: Tiling) -> TiledSlide:
@@ -111,7 +114,7 @@ def tile_slide(source: SlideSource, tiling: Tiling) -> TiledSlide:
 
 def tile_means(image: NDArray[np.generic], size: tuple[int, int], extent: tuple[int, int]) -> NDArray[np.float64]:
     """The exact mean of a thumbnail-sized image over each whole tile of a slide of `size`, as (rows, columns)."""
-    sums = np.asarray(cv2.integral(np.asarray(image), sdepth=cv2.CV_64F))
+    sums = np.asarray(cv2.integral(np.asarray(image), sdepth=cv2.CV_64F), np.float64)
     for length, step in zip(size[::-1], extent[::-1], strict=True):
         pixels = len(sums) - 1
         edges = np.arange(length // step + 1) * step * pixels / length

@@ -29,7 +29,8 @@ def find_tissue(thumbnail: Pixels, mpp: float) -> Mask:
         size = max(1, round(width * mpp / FINEST_MPP)), max(1, round(height * mpp / FINEST_MPP))
         coarse = find_tissue(np.asarray(cv2.resize(thumbnail, size, interpolation=cv2.INTER_AREA)), FINEST_MPP)
         return cv2.resize(coarse.view(np.uint8) * np.uint8(255), (width, height)) > 127
-    balanced = cv2.transform(cv2.blur(thumbnail, (3, 3)), np.diag(255 / _glass_colour(thumbnail)))
+    roughness = np.asarray(cv2.morphologyEx(thumbnail[..., 1], cv2.MORPH_GRADIENT, _disc(3)), np.uint8)
+    balanced = cv2.transform(cv2.blur(thumbnail, (3, 3)), np.diag(255 / _glass_colour(thumbnail, roughness)))
     red, green, blue = (channel.astype(np.int16) for channel in cv2.split(balanced))
     brightest = np.maximum(np.maximum(red, green), blue)
     chroma = brightest - np.minimum(np.minimum(red, green), blue)
@@ -38,14 +39,16 @@ def find_tissue(thumbnail: Pixels, mpp: float) -> Mask:
 
     gap = _disc(GAP_MICRONS / mpp)
     # Opening keeps strokes and drops dark nuclei; dilating takes in a stroke's faint rim.
-    strokes = cv2.dilate(cv2.morphologyEx(_is_ink(red, green, blue).view(np.uint8), cv2.MORPH_OPEN, gap), _disc(7))
+    strokes = cv2.dilate(
+        cv2.morphologyEx(_is_ink(red, green, blue, roughness).view(np.uint8), cv2.MORPH_OPEN, gap), _disc(7)
+    )
     margin = len(gap)  # Without one, closing would join tissue to a nearby edge of the slide.
     padded = np.pad(stained & (strokes == 0), margin).view(np.uint8)
     tissue = cv2.morphologyEx(padded, cv2.MORPH_CLOSE, gap)[margin:-margin, margin:-margin]
     _, pieces, statistics, _ = cv2.connectedComponentsWithStats(tissue)
     large = statistics[:, cv2.CC_STAT_AREA] * mpp**2 >= DUST_MICRONS**2
     large[0] = False
-    return large[pieces]
+    return large[np.asarray(pieces, np.int32)]
 
 
 def haematoxylin(thumbnail: Pixels) -> NDArray[np.float32]:
@@ -56,22 +59,23 @@ def haematoxylin(thumbnail: Pixels) -> NDArray[np.float32]:
     return np.maximum(tables[0][thumbnail[..., 0]] + tables[1][thumbnail[..., 1]] + tables[2][thumbnail[..., 2]], 0)
 
 
-def _glass_colour(thumbnail: Pixels) -> NDArray[np.float64]:
+def _glass_colour(thumbnail: Pixels, roughness: Pixels) -> NDArray[np.float64]:
     """The usual colour of what is bright, flat and not pink. Pure white is a scanner's padding, and says nothing."""
     step = max(1, max(thumbnail.shape) // 512)
-    roughness = cv2.morphologyEx(thumbnail[..., 1], cv2.MORPH_GRADIENT, _disc(3))[::step, ::step]
-    pixels = thumbnail[::step, ::step][roughness <= 4].astype(int)
+    flat = roughness[::step, ::step] <= 4
+    pixels = thumbnail[::step, ::step][flat].astype(int)
     darkest, chroma = pixels.min(axis=1), np.ptp(pixels, axis=1)
     pink = pixels[:, 1] < np.minimum(pixels[:, 0], pixels[:, 2])
     glass = pixels[(darkest > 170) & (darkest < 253) & (chroma <= np.where(pink, 9, 30))]
-    return np.median(glass, axis=0) if len(glass) > roughness.size / 50 else np.full(3, 255.0)
+    return np.median(glass, axis=0) if len(glass) > flat.size / 50 else np.full(3, 255.0)
 
 
-def _is_ink(red: NDArray[np.int16], green: NDArray[np.int16], blue: NDArray[np.int16]) -> Mask:
+def _is_ink(red: NDArray[np.int16], green: NDArray[np.int16], blue: NDArray[np.int16], roughness: Pixels) -> Mask:
     """Colours that H&E and DAB do not reach: both absorb at least as much green as red."""
     green_or_cyan = green > red + 8 + (255 - red) // 8
     pale_green = green > np.maximum(red, blue) + 4
-    deep_blue = (red <= green + 8) & (2 * blue > 3 * green) & (blue > green + 40)
+    # Dense haematoxylin can be as blue as a pen, but is never as smooth.
+    deep_blue = (red <= green + 8) & (2 * blue > 3 * green) & (blue > green + 40) & (roughness < 24)
     pure_red = (2 * red > 3 * green) & (blue <= green + red // 16) & (blue >= green - 10) & (red > green + 70)
     black = np.maximum(np.maximum(red, green), blue) < 60
     return green_or_cyan | pale_green | deep_blue | pure_red | black

@@ -51,6 +51,12 @@ def test_ink_and_glass_are_not_tissue(glass, ink):
     assert not find_tissue(thumbnail(glass, INKS[ink]), 8).any()
 
 
+def test_crowded_blue_nuclei_are_not_a_pen():
+    nuclei = np.random.default_rng(0).uniform(0, 1, (99, 99, 1))
+    tumour = (nuclei * (45, 45, 160) + (1 - nuclei) * (130, 120, 220)).astype(np.uint8)
+    assert find_tissue(tumour, 8).mean() > 0.95
+
+
 def test_a_tiny_biopsy_stays_and_dust_goes():
     assert find_tissue(thumbnail(GLASSES[1], STAINS["eosin"], side=10), 8).any()
     assert not find_tissue(thumbnail(GLASSES[1], STAINS["eosin"], side=2), 8).any()
