@@ -18,6 +18,20 @@ def gather_objects(share: T) -> list[T]:
     return shares
 
 
+def gather_batch(local: Tensor) -> Tensor:
+    """The global batch, from equal (B, …) shares, with gradients to this process's own.
+
+    DDP averages the processes' gradients where a loss of the whole batch needs their sum, hence the factor.
+    """
+    if not (dist.is_available() and dist.is_initialized()):
+        return local
+    fixed = local.detach().contiguous()
+    shares = [torch.empty_like(fixed) for _ in range(dist.get_world_size())]
+    dist.all_gather(shares, fixed)
+    shares[dist.get_rank()] = fixed + (local - fixed) * len(shares)
+    return torch.cat(shares)
+
+
 def gather_rows(batches: list[tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
     """Join batches of (row numbers, *values) from all processes into each value by row.
 

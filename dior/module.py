@@ -16,7 +16,7 @@ from dior.checkpoint import FORMAT_VERSION, read_checkpoint
 from dior.data.grades import stated_order
 from dior.data.provenance import Hashes
 from dior.data.samples import Batch
-from dior.distributed import gather_rows
+from dior.distributed import gather_batch, gather_rows
 from dior.grading.decoding import Decoder
 from dior.inference import Runner
 from dior.io.errors import InputError
@@ -27,7 +27,7 @@ from dior.model import Output
 from dior.optimisation import Schedule, create_schedule, freeze_lower_blocks, rest_frozen_layers
 
 Encoder = Callable[[Tensor], Tensor]
-FLIPS = ([], [1], [2], [1, 2])
+FLIPS = ((), (1,), (2,), (1, 2))
 STEPS_BETWEEN_CHECKS = 25  # reading the loss makes a GPU wait
 
 
@@ -167,7 +167,7 @@ class DiorModule(LightningModule):
     def infer(self, inputs: Tensor, encoder: Encoder, flips: bool = False) -> Tensor:
         """(B, grades + 1) outputs for the decoder, on the CPU."""
         views = [inputs.flip(axes) for axes in FLIPS] if flips and inputs.dtype == torch.uint8 else [inputs]
-        outputs = [self.model.heads(encoder(view).to(self.device, self.dtype)) for view in views]  # type: ignore[arg-type]
+        outputs = [self.model.heads(encoder(view).to(self.device, self.dtype)) for view in views]
         return torch.stack([torch.column_stack(output) for output in outputs]).float().mean(dim=0).cpu()
 
     @property
@@ -231,10 +231,9 @@ class DiorModule(LightningModule):
     def training_step(self, batch: Batch, index: int) -> Tensor:
         inputs, ranks, _ = batch
         # Each process computes the loss of the global batch, so pairs and class weights span all of them.
-        local = torch.column_stack([*self(inputs), ranks.float()])
-        whole = self.all_gather(local, sync_grads=True).reshape(-1, local.shape[1])  # type: ignore[union-attr]
+        whole = gather_batch(torch.column_stack([*self(inputs), ranks.float()]))
         loss = self.criterion(whole[:, :-2], whole[:, -2], whole[:, -1].long())
-        self.log("train_loss", loss, on_step=False, on_epoch=True, batch_size=len(whole), prog_bar=True)
+        self.log("train_loss", loss, on_step=False, on_epoch=True, batch_size=len(whole), prog_bar=True, sync_dist=True)
         if (index % STEPS_BETWEEN_CHECKS == 0 or self.trainer.is_last_batch) and not loss.isfinite():
             raise InputError(
                 f"The loss is {loss.item()} in epoch {self.current_epoch}. The likely cause is too high a learning "

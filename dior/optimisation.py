@@ -19,7 +19,7 @@ def freeze_lower_blocks(backbone: nn.Module, blocks: int) -> None:
     """Freeze the stem and the first `blocks` blocks: timm's own grouping, or the children of another module."""
     model: Any = backbone.model if isinstance(backbone, PooledBlocks) else backbone
     if hasattr(model, "group_matcher"):
-        groups = list(group_parameters(model, model.group_matcher(coarse=False), output_values=True).values())
+        groups = list(group_parameters(model, model.group_matcher(coarse=False), return_values=True).values())
     else:
         groups = [parameters for child in model.children() if (parameters := list(child.parameters()))]
     if not 0 < blocks < len(groups):

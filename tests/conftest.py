@@ -1,3 +1,52 @@
 import os
 
+import pytest
+
 os.environ["HF_HUB_OFFLINE"] = "1"  # no test may download
+
+
+@pytest.fixture(scope="session")
+def patches(tmp_path_factory):
+    """A table of 96 synthetic patches from 48 patients."""
+    from dior.data.synthetic import write_patches
+
+    return write_patches(tmp_path_factory.mktemp("patches"), patients=48, per_patient=2, size=32)
+
+
+@pytest.fixture(scope="session")
+def fit_command(patches):
+    """The arguments of a `dior fit` that takes a second; later options override them."""
+
+    def command(folder, *options):
+        quick = "--model.backbone=test_resnet --model.pretrained=false --model.image_size=32 --model.lr=3e-3"
+        quick += " --data.grades=[benign,low_grade,high_grade,carcinoma] --data.augment=flips --trainer.max_epochs=1"
+        quick += " --trainer.accelerator=cpu"
+        return ["fit", *quick.split(), f"--data.source={patches}", f"--trainer.default_root_dir={folder}", *options]
+
+    return command
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, fit_command):
+    """The folder of a finished run that has learnt the synthetic grades."""
+    from dior.cli import main
+
+    folder = tmp_path_factory.mktemp("run")
+    main(fit_command(folder, "--trainer.max_epochs=14", "--model.schedule=cosine", "--data.batch_size=8"))
+    return folder
+
+
+@pytest.fixture
+def refusal(capsys):
+    """Run a `dior` command that must fail, and return its message."""
+    from dior.cli import main
+
+    def run(arguments):
+        with pytest.raises(SystemExit) as stop:
+            main(arguments)
+        message = capsys.readouterr().err
+        assert stop.value.code
+        assert "Traceback" not in message
+        return message
+
+    return run

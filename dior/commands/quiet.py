@@ -10,7 +10,7 @@ from lightning.fabric.utilities.warnings import PossibleUserWarning
 
 from dior.io.errors import InputError
 
-HARMLESS = (".*LeafSpec.*", ".*module.s. in eval mode.*", ".*predict returned None.*")
+HARMLESS = (".*LeafSpec.*", ".*module.s. in eval mode.*", r"(?s).*instantiate_classes.*deprecated")
 
 
 @contextmanager

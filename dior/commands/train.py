@@ -66,13 +66,13 @@ class FitCLI(LightningCLI):
         asked, config.ckpt_path, config.preset = config.ckpt_path, None, None
         self.folder = Path(asked).parent if asked else Path(config.trainer.default_root_dir)
         config.trainer.default_root_dir = str(self.folder)
-        self.config_text = self.parser.dump(config, skip_none=False)
+        self.config_text = self.parser.dump(config, skip_unset=False)
         if (earlier := earlier_config(self.folder)) is None:
             return
         if changed := _differences(earlier, self.config_text):
             raise InputError(
-                f"{self.folder} holds a run with another {', '.join(changed)}. Choose a new --trainer.default_root_dir; "
-                "to start from that run's weights, add --model.init_from."
+                f"{self.folder} holds a run with another {', '.join(changed)}. Choose a new "
+                "--trainer.default_root_dir; to start from that run's weights, add --model.init_from."
             )
         self.finished = not asked and not (self.folder / MARKER).exists()
         last = Path(asked or self.folder / "last.ckpt")

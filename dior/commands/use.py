@@ -35,7 +35,7 @@ def _parser(command: str, description: str, output: str, distributed: bool = Fal
 
 
 def _prepare(parser: LightningArgumentParser, argv: list[str]) -> tuple[Any, DiorModule, PatchDataModule, Trainer]:
-    options = parser.instantiate_classes(parser.parse_args(argv))
+    options = parser.instantiate(parser.parse_args(argv))
     return options, DiorModule.load(options.ckpt_path, flips=options.flips), options.data, options.trainer
 
 
@@ -92,7 +92,7 @@ def calibrate(argv: list[str]) -> None:
 def explain(argv: list[str]) -> None:
     parser = _parser("explain", "Draw Grad-CAM overlays.", "The folder to write; by default explanations.")
     parser.add_argument("--grade", type=str | None, help="The grade to explain; by default the predicted one.")
-    options = parser.instantiate_classes(parser.parse_args(argv))
+    options = parser.instantiate(parser.parse_args(argv))
     grader, folder = Grader.load(options.ckpt_path, flips=options.flips), Path(options.output or "explanations")
     rows = options.data.cohort.unlabelled()
     if "path" not in rows:

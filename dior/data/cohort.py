@@ -53,7 +53,9 @@ class Cohort:
             console.print(note)
         table = match.table.assign(feature_row=match.rows)
         if "slide" not in table:  # so that a test on training rows is still noticed
-            table["slide"] = [sha256(vector).hexdigest()[:16] for vector in self.slides.take(match.rows.tolist())]
+            table["slide"] = [
+                sha256(vector.tobytes()).hexdigest()[:16] for vector in self.slides.take(match.rows.tolist())
+            ]
         return table
 
     def order(self, grades: Sequence[object] | None) -> list[str]:

@@ -100,7 +100,7 @@ class PatchDataModule(LightningDataModule):
     @property
     def feature_spec(self) -> dict[str, Any] | None:
         """What `DiorModule(features=...)` needs to know about the feature files; None for images."""
-        return self.cohort.slides and self.cohort.slides.spec
+        return self.cohort.slides.spec if self.cohort.slides else None
 
     @cached_property
     def table(self) -> pd.DataFrame:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TypeAlias
 
 import pandas as pd
 
@@ -18,7 +19,7 @@ from dior.io.tables import (
     unify_spelling,
 )
 
-Source = str | Path | pd.DataFrame
+Source: TypeAlias = str | Path | pd.DataFrame
 LABELS = ("grade", "patient", "site", "split")
 SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),

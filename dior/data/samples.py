@@ -70,8 +70,9 @@ class EpochSampler(DistributedSampler[tuple[int, int]]):
         rng = np.random.default_rng([self.seed, self.epoch])
         if self._balanced:
             weights = 1 / np.bincount(self._ranks)[self._ranks]
-            rows = rng.choice(len(weights), self.total_size, p=weights / weights.sum())
+            rows = rng.choice(len(weights), len(weights), p=weights / weights.sum())
         else:
-            rows = np.resize(rng.permutation(len(self._ranks)), self.total_size)
+            rows = rng.permutation(len(self._ranks))
+        rows = np.resize(rows, self.total_size)  # every process must take the same number of steps
         seeds, share = rng.integers(2**62, size=self.total_size), slice(self.rank, None, self.num_replicas)
         return zip(rows[share].tolist(), seeds[share].tolist(), strict=True)

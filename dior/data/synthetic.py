@@ -28,7 +28,7 @@ def draw_patch(severity: float, rng: np.random.Generator, size: int = 64) -> Pix
         ring = radius * np.c_[np.cos(angles), np.sin(angles)]
         nuclei.append(centre + ring + rng.normal(0, 1 + 11 * severity, ring.shape))
     for centre in np.concatenate(nuclei).astype(int):
-        axes = (rng.uniform(2, 4, 2) * (1 + 0.7 * severity)).astype(int)
+        axes = (rng.uniform(2, 4, 2) * (1 + 0.7 * severity)).astype(int).tolist()
         cv2.ellipse(canvas, centre, axes, rng.uniform(0, 180), 0, 360, NUCLEUS, -1, cv2.LINE_AA)
     patch = cv2.resize(canvas, (size, size), interpolation=cv2.INTER_AREA) + rng.normal(0, 4, (size, size, 1))
     return patch.clip(0, 255).astype(np.uint8)

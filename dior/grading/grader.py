@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import lightning
 import numpy as np
@@ -27,7 +27,7 @@ from dior.io.errors import InputError
 from dior.io.slide_features import as_features
 from dior.module import FLIPS, DiorModule
 
-Images = ImageLike | Iterable[ImageLike] | pd.DataFrame
+Images: TypeAlias = ImageLike | Iterable[ImageLike] | pd.DataFrame
 
 
 class Grader:

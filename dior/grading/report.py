@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -46,16 +47,14 @@ def build_report(test: Evaluation) -> Page:
     worst = test.mistakes.head(PICTURES)
     page.heading("Worst mistakes").text(f"{len(test.mistakes):,} of {len(rows):,} samples were graded wrongly.")
     if "path" in worst:
-        page.pictures(
-            (
-                read_image(row["path"], 224),
-                f"{row['true_grade']}, graded {row['grade']} ({row['p_' + row['grade']]:.0%})\n{Path(row['path']).name}",
-            )
-            for _, row in worst.iterrows()
-        )
+        page.pictures((read_image(row["path"], 224), _caption(row)) for _, row in worst.iterrows())
     elif len(worst):
         page.table(worst.filter(["slide", "true_grade", "grade", "score"]).reset_index(drop=True))
     return page
+
+
+def _caption(row: pd.Series) -> str:
+    return f"{row['true_grade']}, graded {row['grade']} ({row['p_' + row['grade']]:.0%})\n{Path(row['path']).name}"
 
 
 def _draw_confusion(axes: Axes, test: Evaluation) -> None:

@@ -3,6 +3,7 @@
 import csv
 import io
 from collections import Counter
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -57,7 +58,7 @@ def _delimited(path: Path) -> list[list[str]]:
         raise InputError(f"{path}: its quotation marks don't pair up ({error}). Save it again as CSV.") from error
 
 
-def _rows(text: str, separator: str, strict: bool = False) -> "csv._reader":
+def _rows(text: str, separator: str, strict: bool = False) -> Iterator[list[str]]:
     return csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=strict)
 
 

@@ -1,10 +1,10 @@
-# Minutes on two cores: a frozen DINOv2 encodes a few views of each patch once, and the heads learn from those.
+# Minutes on two cores: a frozen DINOv2 encodes two views of each patch once, and the heads learn from those.
 model:
   backbone: vit_small_patch14_dinov2.lvd142m
   image_size: 224
   freeze: true
   pool_blocks: 8
-  neck: 512
+  neck: 256
   dropout: 0.2
   optimizer: adamw
   lr: 1.0e-3
@@ -15,7 +15,7 @@ data:
   batch_size: 64
   augment: flips
   stain: true
-  views: 3
+  views: 2
 trainer:
   accelerator: cpu
-  max_epochs: 20
+  max_epochs: 10
