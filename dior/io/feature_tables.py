@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from dior.io.errors import InputError, some
+from dior.io.errors import InputError
 from dior.io.slide_features import require_feature_shape
 from dior.io.tables import read_numbers, read_table, require_filled, require_unique, spelling_key
 
@@ -35,7 +35,7 @@ def read_feature_table(path: Path) -> tuple[NDArray[np.floating], list[str] | No
     names = [
         name
         for name, key in keys.items()
-        if not (key in PANDAS_INDEX or LABEL_COLUMN.fullmatch(key) or ID_COLUMN.fullmatch(key))
+        if not (key in PANDAS_INDEX or LABEL_COLUMN.fullmatch(key) or ID_COLUMN.fullmatch(key) or _is_text(table[name]))
     ]
     require_feature_shape((len(table), len(names)), np.dtype(float), path)
     values = _numbers(table[names], path)
@@ -71,6 +71,13 @@ def _is_number(cell: object) -> bool:
     return re.fullmatch(r"[-+−]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan", str(cell), re.IGNORECASE) is not None
 
 
+def _is_text(cells: pd.Series) -> bool:
+    """Remarks and the like: words and no number. A feature that is missing throughout is not text."""
+    if cells.dtype.kind in "fiub" or any(map(_is_number, cells)):
+        return False
+    return any(not re.fullmatch(r"|n/?a|none|null|-?inf|#.*", str(cell), re.IGNORECASE) for cell in cells)
+
+
 def _is_data(header: list[str]) -> bool:
     """Whether the first row is data, as np.savetxt writes. Rising whole numbers are pandas' column names."""
     cells = header if _is_number(header[0]) else header[1:] or header
@@ -98,6 +105,4 @@ def _numbers(table: pd.DataFrame, path: Path) -> NDArray[np.floating]:
         values = table.to_numpy(dtype=np.float32 if (table.dtypes == np.float32).all() else float, na_value=np.nan)
         if np.isfinite(values).all():
             return values
-    if words := [name for name, cells in table.items() if not any(map(_is_number, cells))]:
-        raise InputError(f"{path}: column {some(map(repr, words))} holds no numbers. Move it to the labels table.")
     return read_numbers(table.map(str) if path.suffix.lower() == ".parquet" else table, path)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -12,9 +13,11 @@ import pandas as pd
 import torch
 
 from dior.data.images import Pixels, is_hidden
-from dior.io.console import console, progress
+from dior.io.console import console
 from dior.io.errors import InputError
 from dior.io.tables import write_table
+from dior.slides.meter import Meter
+from dior.slides.pictures import save_preview
 from dior.slides.ranks import Rows, share
 from dior.slides.sources import RESULTS_MARKER, SlideSource
 from dior.slides.stream import stream_slides
@@ -91,32 +94,29 @@ class Cohort:
     def _process(self, job: Job, sources: list[SlideSource], rank: int) -> Iterator[dict[str, Any]]:
         batch_size = self.batch_size or max(1, BATCH_PIXELS // job.tiling.input_size**2)
         workers = self.workers or min(8, torch.get_num_threads() + 1)
-        bar, tiles = progress(), 0
-        bar.disable |= rank > 0
-        task = bar.add_task("Finding tissue", total=None)
-
-        def counted(batches: Iterator[Pixels], slides: str) -> Iterator[Pixels]:
-            for batch in batches:
-                yield batch
-                bar.advance(task, len(batch))
-                bar.update(task, description=f"{slides}, {bar.tasks[0].speed or 0:,.0f} tiles/s")
-
-        with bar:
-            for number, (source, tiled, batches) in enumerate(
-                stream_slides(sources, job.tiling, batch_size, workers), 1
-            ):
+        stream = stream_slides(sources, job.tiling, batch_size, workers)
+        with Meter(len(sources), draw=rank == 0) as meter, closing(stream):
+            for number, (source, tiled, batches) in enumerate(stream, 1):
                 try:
                     if isinstance(tiled, InputError):
                         raise tiled
-                    tiles += len(tiled.coords)
-                    total = tiles * len(sources) // number
-                    bar.update(task, total=total)
+                    save_preview(tiled, self.out / "previews" / f"{source.id}.jpg")
+                    _require_tiles(tiled, job.tiling)
+                    meter.expect(number, len(tiled.coords))
                     record = {"settings": job.settings, "inputs": _fingerprint(source), "row": _describe(tiled)}
                     path = self.out / f"{source.id}{job.suffix}"
-                    job.process(tiled, counted(batches, f"Slide {number} of {len(sources)}"), path, record, total)
+                    job.process(tiled, meter.count(batches, source.id), path, record, meter.total)
                     yield _row(source, "done", record["row"])
                 except InputError as error:
                     yield _failure(source, str(error))
+
+
+def _require_tiles(tiled: TiledSlide, tiling: Tiling) -> None:
+    if not len(tiled.coords):
+        remedy = "lower --min-tissue or --tile-size" if tiled.mask.any() else "give a mask with --masks"
+        raise InputError(
+            f"{tiled.slide.path} has no tile with {tiling.min_tissue:.0%} tissue. If its preview shows some, {remedy}."
+        )
 
 
 def _describe(tiled: TiledSlide) -> dict[str, Any]:

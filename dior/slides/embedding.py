@@ -17,7 +17,7 @@ from dior.inference import Runner
 from dior.io.errors import InputError
 from dior.io.slide_features import read_slide_metadata, write_slide_features
 from dior.slides.cohort import Cohort, Record
-from dior.slides.pictures import save_preview, shrink
+from dior.slides.pictures import shrink
 from dior.slides.sources import Slides, list_slides
 from dior.slides.tiling import PAPER_TILES, TiledSlide, Tiling
 
@@ -137,7 +137,6 @@ class Embedding:
             "slide_height": tiled.slide.height,
             "record": json.dumps(record),
         }
-        save_preview(tiled, path.parent / "previews" / f"{path.stem}.jpg")
         thumbnail = shrink(tiled.thumbnail, STORED_THUMBNAIL_SIDE)
         write_slide_features(path, (self._encode(batch, tiled) for batch in batches), tiled.coords, metadata, thumbnail)
 

@@ -18,7 +18,7 @@ from dior.io.atomic import write_text
 from dior.io.errors import InputError, some
 from dior.io.tables import write_table
 from dior.slides.cohort import Cohort, Record
-from dior.slides.pictures import grade_colours, save_heatmap, save_preview
+from dior.slides.pictures import grade_colours, save_heatmap
 from dior.slides.qupath import write_tiles
 from dior.slides.sources import Slides, list_slides
 from dior.slides.tiling import TiledSlide, Tiling
@@ -125,5 +125,4 @@ class Grading:
             f"{grade}: {area:.3g} mm² ({area / areas.sum():.0%})" for grade, area in zip(grades, areas, strict=True)
         ]
         save_heatmap(tiled, ranks, legend, name, path.with_name(f"{name}.heatmap.png"))
-        save_preview(tiled, path.parent / "previews" / f"{name}.jpg")
         write_text(path, json.dumps({"format_version": FORMAT_VERSION} | record, indent=1))

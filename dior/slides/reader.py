@@ -61,11 +61,7 @@ class Slide:
         pixels = self._direct[level].read(*box) if level in self._direct else None
         if pixels is None:
             pixels = self._read_generally(level, *box)
-        if (width, height) == size:
-            return pixels
-        # Averaging blurs when the scale is near 1.
-        method = cv2.INTER_AREA if width > 1.1 * size[0] else cv2.INTER_LANCZOS4
-        return np.asarray(cv2.resize(pixels, size, interpolation=method))
+        return _resize(pixels, size)
 
     def thumbnail(self, side: int) -> Pixels:
         """The whole slide, at most `side` pixels long. It is read in blocks, since a slide may have no small level."""
@@ -135,6 +131,16 @@ class Slide:
                 if pixels is not None and cv2.absdiff(pixels, self._read_generally(level, *sample)).mean() < 1:
                     levels[level] = direct
         return levels
+
+
+def _resize(pixels: Pixels, size: tuple[int, int]) -> Pixels:
+    shrinkage = pixels.shape[1] / size[0], pixels.shape[0] / size[1]
+    if max(shrinkage) < 1.1:  # Averaging would only blur.
+        return np.asarray(cv2.resize(pixels, size, interpolation=cv2.INTER_CUBIC))
+    if all(0 < abs(factor - 2) < 0.2 for factor in shrinkage):
+        # Most 40× scans. Averaging is far faster over whole pixels, and this differs from it by about 0.2 of 255.
+        pixels = np.asarray(cv2.resize(pixels, (2 * size[0], 2 * size[1])))
+    return np.asarray(cv2.resize(pixels, size, interpolation=cv2.INTER_AREA))
 
 
 def _open(path: Path) -> openslide.AbstractSlide:

@@ -81,7 +81,11 @@ def _walk(folder: Path, masks: str | Path | None) -> Iterator[Path]:
 
 
 def _from_table(path: Path, columns: Mapping[str, str] | None) -> Iterator[SlideSource]:
-    table = read_table(path, ["path"], ["slide", "mpp", "mask"], columns)
+    table = read_table(path, optional=["path", "slide", "mpp", "mask"], columns=columns)
+    if "path" not in table and "slide" in table and all(name != slide_id(name) for name in table["slide"]):
+        table["path"] = table["slide"]  # It holds file names.
+    else:
+        table = read_table(path, ["path"], ["slide", "mpp", "mask"], columns)
     table = table.assign(**{name: "" for name in ("slide", "mpp", "mask") if name not in table})
     stated = table.loc[table["mpp"] != "", ["mpp"]]
     # No scanner has thousands of microns a pixel, so a comma here is a decimal mark.

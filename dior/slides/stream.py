@@ -1,7 +1,7 @@
 """One pool of reader threads that keeps a model fed, within a slide and from one slide to the next."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from itertools import islice
 from typing import Any, TypeVar
@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 def stream_slides(
     sources: Sequence[SlideSource], tiling: Tiling, batch_size: int, workers: int
-) -> Iterator[tuple[SlideSource, TiledSlide | InputError, Iterator[Pixels]]]:
+) -> Generator[tuple[SlideSource, TiledSlide | InputError, Iterator[Pixels]]]:
     """Each slide in turn, with its tiles or the reason that it has none, and its batches in the order of `.coords`.
 
     Only a few batches are held at a time. A batch that cannot be read raises InputError; later slides are unharmed.
@@ -39,7 +39,7 @@ def stream_slides(
                 yield source, tiled, iter(())
                 continue
             reads: Iterator[Future[Pixels]] = islice(queue, -(-len(tiled.coords) // batch_size))
-            yield source, tiled, (read.result() for read in reads)
+            yield source, tiled, _results(reads, source)
             # Closing a slide under a reader would crash the process.
             wait([read for read in reads if not read.cancel()])
             tiled.slide.close()
@@ -50,10 +50,20 @@ def stream_slides(
 def _try_tiling(source: SlideSource, tiling: Tiling) -> TiledSlide | InputError:
     try:
         return tile_slide(source, tiling)
-    except InputError as error:
-        return error
-    except Exception as error:  # Whatever one odd file provokes in a decoder, the cohort goes on.
-        return InputError(f"{source.path} can't be read: {error!r}")
+    except Exception as error:
+        return _as_slide_fault(error, source)
+
+
+def _results(reads: Iterable[Future[Pixels]], source: SlideSource) -> Iterator[Pixels]:
+    for read in reads:
+        if error := read.exception():
+            raise _as_slide_fault(error, source)
+        yield read.result()
+
+
+def _as_slide_fault(error: BaseException, source: SlideSource) -> InputError:
+    """Whatever one odd file provokes in a decoder, the cohort goes on."""
+    return error if isinstance(error, InputError) else InputError(f"{source.path} can't be read: {error!r}")
 
 
 def _ahead(items: Iterable[T], count: int) -> Iterator[T]:

@@ -82,7 +82,7 @@ class TiledSlide:
 
 
 def tile_slide(source: SlideSource, tiling: Tiling) -> TiledSlide:
-    """Open a slide, find its tissue and choose its tiles. The caller closes `.slide`."""
+    """Open a slide, find its tissue and choose its tiles, which may be none. The caller closes `.slide`."""
     slide = Slide(source.path, source.mpp)
     try:
         extent = _extent(slide, tiling)
@@ -94,9 +94,6 @@ def tile_slide(source: SlideSource, tiling: Tiling) -> TiledSlide:
             mask = find_tissue(thumbnail, slide.mpp[0] * slide.width / thumbnail.shape[1])
         shares = tile_means(mask.view(np.uint8), (slide.width, slide.height), extent)
         cells = np.argwhere(shares >= tiling.min_tissue - 1e-9)
-        if not len(cells):
-            remedy = "lower --min-tissue or --tile-size" if shares.any() else "give a mask with --masks"
-            raise InputError(f"{slide.path} has no tile with {tiling.min_tissue:.0%} tissue. If it has any, {remedy}.")
         if tiling.max_tiles and len(cells) > tiling.max_tiles:
             if tiling.sampling == "random":
                 rng = np.random.default_rng([tiling.seed, zlib.crc32(source.id.encode())])

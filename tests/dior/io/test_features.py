@@ -44,6 +44,7 @@ def test_written_features_come_back(tmp_path, suffix):
         (",0,1\n0,1.5,2\n1,3,4\n", None),
         (",0,1\na,1.5,2\nb,3,4\n", ["a", "b"]),
         ("specimen,f,g\n007,1.5,2.0\n12,3,4\n", ["007", "12"]),
+        ("slide,f,g,Remarks\na,1.5,2,\nb,3,4,recut\n", ["a", "b"]),
         ("a,1.5,2\nb,3,4\n", ["a", "b"]),
         ("f;g; Slide_ID \n1,5;2;01\n3;4;02\n", ["01", "02"]),
         ("barcode,grade,f,g,site\na,1,1.5,2,7\nb,2,3,4,8\n", ["a", "b"]),
@@ -62,7 +63,7 @@ def test_tables_as_people_write_them(tmp_path, text, ids):
         ("slide,f,g\na,1,2\nb,,4\n", "row 3: '' in column 'f'"),
         ("slide,f\na,1\na,2\n", "rows 2, 3"),
         ("slide,f\na.svs,1\na.ndpi,2\n", "both slide 'a'"),
-        ("slide,f,stain\na,1,HE\nb,2,HE\n", "'stain' holds no numbers"),
+        ("slide,f,g\na,1,NA\nb,2,NA\n", "row 2: 'NA' in column 'g'"),
     ],
 )
 def test_bad_tables_are_named(tmp_path, text, message):

@@ -61,6 +61,7 @@ def test_bad_slides_get_a_row_and_the_rest_go_on(slides, tmp_path, tiny_options,
     assert table["status"].tolist() == ["done", *["failed"] * 4, "done", "done"]
     for message, cause in zip(table["message"][1:5], ["damaged", "tissue", "--slide-mpp", "damaged"], strict=True):
         assert cause in message.split(" ", 1)[1]
+    assert (tmp_path / "out/previews/2-glass.jpg").exists()
     assert "3 done, 0 finished earlier, 4 failed" in capsys.readouterr().err
     assert sorted(path.stem for path in (tmp_path / "out").glob("*.h5*")) == NAMES
 

@@ -39,6 +39,14 @@ def test_pixels_are_openslides(pyramid, direct, extent, level, side):
     assert np.abs(pixels - expected).max() <= 1
 
 
+@pytest.mark.parametrize("extent", [99, 183, 198, 217, 300])
+def test_fractional_scales_keep_the_whole_field(pyramid, extent):
+    with Slide(pyramid) as slide:
+        pixels = slide.read(844, 500, (extent, extent), (100, 100))
+    expected = Image.fromarray(plain_read(pyramid, 844, 500, 0, extent)).resize((100, 100), Image.Resampling.BICUBIC)
+    assert cv2.absdiff(pixels, np.asarray(expected)).mean() < 1
+
+
 def test_a_level_just_over_four_serves_for_four_unblurred(tmp_path):
     path = write_pyramid(tmp_path / "a.tiff", blobs(2051, 2051), 0.25)
     with Slide(path) as slide:

@@ -23,6 +23,11 @@ def test_a_table_gives_ids_resolutions_and_masks(tmp_path):
     assert (second.id, second.mpp, second.mask) == ("b.2", 0.25, tmp_path / "m.png")
 
 
+def test_file_names_under_slide_serve_as_paths(tmp_path):
+    (tmp_path / "t.csv").write_text("slide,label\nscans/a.1.svs,x\n")
+    assert [(one.id, one.path) for one in list_slides(tmp_path / "t.csv")] == [("a.1", tmp_path / "scans/a.1.svs")]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
