@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from contextlib import suppress
 
 import numpy as np
 from pymoo.algorithms.moo.nsga3 import NSGA3
@@ -52,9 +53,6 @@ def search(data: Data, start: np.ndarray, evaluations: int, seconds: float = np.
     algorithm = NSGA3(
         reference_directions(), len(start), start, crossover=SinglePointCrossover(), mutation=BitflipMutation()
     )
-    with warnings.catch_warnings():
-        try:
-            minimize(problem, algorithm, ("n_eval", evaluations), seed=0)
-        except OutOfTimeError:
-            pass
+    with warnings.catch_warnings(), suppress(OutOfTimeError):
+        minimize(problem, algorithm, ("n_eval", evaluations), seed=0)
     return np.array(list(problem.cache.values())[1:])

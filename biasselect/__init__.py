@@ -1,0 +1,47 @@
+"""Takes the hospital's signature out of slide features, and shows whether that worked."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from biasselect.auditing import audit as audit
+    from biasselect.clustering import cluster_slide as cluster_slide
+    from biasselect.cohort import load_cohort as load_cohort
+    from biasselect.objectives import Objectives as Objectives
+    from biasselect.projector import BiasProjector as BiasProjector
+    from biasselect.retrieval import external_validation as external_validation
+    from biasselect.retrieval import search as search
+    from biasselect.saving import apply as apply
+    from biasselect.saving import load as load
+    from biasselect.selector import BiasSelector as BiasSelector
+    from biasselect.studies import study as study
+    from biasselect.synthetic import make_cohort as make_cohort
+    from biasselect.tcga import parse_barcodes as parse_barcodes
+
+# Loaded on first use, so that the import and `biasselect --help` are quick.
+_HOMES = {
+    "BiasProjector": "projector",
+    "BiasSelector": "selector",
+    "Objectives": "objectives",
+    "apply": "saving",
+    "audit": "auditing",
+    "cluster_slide": "clustering",
+    "external_validation": "retrieval",
+    "load": "saving",
+    "load_cohort": "cohort",
+    "make_cohort": "synthetic",
+    "parse_barcodes": "tcga",
+    "search": "retrieval",
+    "study": "studies",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'biasselect' has no attribute {name!r}")
+    return getattr(import_module(f"biasselect.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

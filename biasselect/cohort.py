@@ -56,7 +56,6 @@ def load_cohort(
     tcga: bool = False,
     institutions: Mapping[str, str] | str | Path | None = None,
     required: Sequence[str] = ("label", "site"),
-    optional: Sequence[str] = (),
 ) -> Cohort:
     """Read features and a table with `slide`, `label`, `site` and `patient`; `columns` gives their other names.
 
@@ -64,14 +63,14 @@ def load_cohort(
     """
     tcga = tcga or institutions is not None
     needed = [name for name in required if not (tcga and name == "site")]
-    table = read_table(labels, needed, ["slide", "patient", *optional], columns)
+    table = read_table(labels, needed, [name for name in ("slide", "patient") if name not in needed], columns)
     read = read_features(features)
     match = match_rows(read.ids, len(read.values), table, labels)
     table, notes = match.table.copy(), match.notes
     ids = None if read.ids is None else [read.ids[row] for row in match.rows]
     if ids is None and "slide" in table:  # rows were matched in order, but a slide listed twice is still a mistake
         match_rows(ids := list(dict.fromkeys(map(slide_id, table["slide"]))), len(ids), table, labels)
-    for name in (*needed, "patient", *optional):
+    for name in (*needed, "patient"):
         if name in table and not (tcga and name == "patient"):
             require_filled(table, name, labels)
             table[name] = unify_spelling(table[name])

@@ -1,4 +1,4 @@
-"""Exact Euclidean nearest neighbours, a block of queries at a time, and the F1 of their vote."""
+"""Exact Euclidean nearest neighbours, a block of queries at a time, and their vote."""
 
 import numpy as np
 
@@ -83,11 +83,3 @@ def vote(neighbours: np.ndarray, labels: np.ndarray) -> np.ndarray:
             if count > most or (count == most and labels[j] < winners[i]):
                 most, winners[i] = count, labels[j]
     return winners
-
-
-def class_f1(truth: np.ndarray, predicted: np.ndarray, n_classes: int, weights: np.ndarray | None = None) -> np.ndarray:
-    """2·TP / (true + predicted) for each class; NaN for one that is neither, which a macro mean leaves out."""
-    hits = truth == predicted
-    found = np.bincount(truth, hits if weights is None else hits * weights, n_classes)
-    total = np.bincount(truth, weights, n_classes) + np.bincount(predicted, weights, n_classes)
-    return np.divide(2 * found, total, out=np.full(n_classes, np.nan), where=total > 0)

@@ -87,7 +87,7 @@ def evolve(
     vary: Variation,
     max_evals: int,
     rng: np.random.Generator,
-    on_progress: Callable[[int], None] | None = None,
+    advance: Callable[[int], None] = lambda _: None,
 ) -> tuple[Front, pd.DataFrame]:
     """Search for `max_evals` evaluations, repeats included. Returns the front and the history of its quality."""
     survival = ReferenceDirectionSurvival(reference_directions())
@@ -99,6 +99,7 @@ def evolve(
         child_scores = evaluate(children)
         front.add(children, child_scores)
         done += len(children)
+        advance(len(children))
         masks, scores = np.concatenate([masks, children]), np.concatenate([scores, child_scores])
         with warnings.catch_warnings(action="ignore"):  # pymoo would silence warnings for the whole process
             candidates = _Candidates(as_costs(scores), np.arange(len(masks)))
@@ -108,6 +109,4 @@ def evolve(
         if done >= due or not len(children):
             history.append((done, hypervolume(front.scores), front.scores[:, 0].max(), len(front.scores)))
             due = done * (max_evals / POPULATION) ** (1 / HISTORY_POINTS)
-        if on_progress:
-            on_progress(done)
     return front, pd.DataFrame(history, columns=["evaluations", "hypervolume", "best_search_f1", "front_size"])

@@ -142,7 +142,8 @@ def one_vs_rest(features: np.ndarray, classes: np.ndarray, n_classes: int) -> np
             moments[n_classes, f] -= columns[f, i]
     everything, work = padded(p + ROWS, p + 1, LANES), padded(2 * (p + ROWS), p + 1, LANES)
     panels, rows, weights = as_panels(columns), np.arange(n).astype(np.uint64), np.empty((n_classes, p))
-    add_outer_products(everything, X, rows, n, 1.0, p)
+    tall = 2 * p < n  # otherwise the difference of class means is the cheaper start
+    add_outer_products(everything, X, rows, n if tall else 0, 1.0, p)
 
     # ROWS classes are solved side by side, one in each slot. Past n the signs are 0, and so the slacks.
     slack, outputs, signs = padded(ROWS, n, BLOCK), padded(ROWS, n, BLOCK), padded(ROWS, n, BLOCK)
@@ -164,7 +165,7 @@ def one_vs_rest(features: np.ndarray, classes: np.ndarray, n_classes: int) -> np
                     sign[i] = 1.0 if classes[i] == started else -1.0
                 for f in range(p):
                     everything[f, p] = aim[f] = moments[started, f] + moments[n_classes, f]
-                if 2 * p < n:
+                if tall:
                     solve_ridge(everything, p, _RIDGE, work, aim)
                 started += 1
         multiply(aims, panels, outputs, 0)

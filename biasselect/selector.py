@@ -1,0 +1,166 @@
+"""The scikit-learn selector."""
+
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.feature_selection import SelectorMixin
+from sklearn.utils.validation import check_is_fitted
+
+from biasselect.base import SiteAwareEstimator
+from biasselect.compiled import serial_blas
+from biasselect.cross_hospital import CrossHospital
+from biasselect.inputs import Rows, require_count
+from biasselect.memory import ScoreMemory, fingerprint
+from biasselect.nsga import evolve
+from biasselect.paper import PaperProtocol
+from biasselect.picking import RANDOM_SITE, front_table, pick_row, require_policy
+from biasselect.progress import counting
+from biasselect.splits import Split, group_folds, user_splits
+from biasselect.variation import at_most, cross_and_flip, mix_and_swap
+from dior.io.errors import InputError
+
+EVALUATIONS = {"default": 2_000, "paper": 512_000}
+DEFAULT_MAX_FEATURES = 32
+
+
+class BiasSelector(SelectorMixin, SiteAwareEstimator):
+    """Keeps features that find slides of the same label and say little about the hospital.
+
+    NSGA-III searches subsets on three objectives: search F1, share of features kept, and site accuracy.
+
+    Args:
+        protocol: "default" scores every slide against other hospitals, smoothly. "paper" uses 3-NN and a linear SVM
+            on one validation split.
+        max_evals: subsets to score; 2,000 by default, and 512,000 for "paper".
+        max_features: the widest subset to pick. The default protocol searches no wider, and takes None as 32.
+        policy, tolerance: how the subset is picked from the front; see `pick`.
+        start: for "paper", subsets "spread" across sizes, or the paper's own "uniform" ones.
+        cv: your own training and validation slides: one pair of index arrays, a list of pairs, a splitter, or a
+            number of folds. No patient may be on both sides.
+        n_jobs: threads. The result does not depend on it.
+        checkpoint: a file that keeps the scores during the search. An interrupted fit resumes from it.
+
+    Attributes:
+        front_: every non-dominated subset found. Its scores were optimised, so they flatter: see `audit`.
+        picked_: the row of `front_` in use.
+        history_: the front's hypervolume as the search went on.
+        mean_, scale_: the training slides' scaling. `transform` does not apply it.
+    """
+
+    def __init__(
+        self,
+        protocol: str = "default",
+        *,
+        max_evals: int | None = None,
+        max_features: int | None = None,
+        policy: str | None = None,
+        tolerance: float = 0.02,
+        start: str = "spread",
+        cv: Any = None,
+        random_state: int | np.random.RandomState | None = 0,
+        n_jobs: int | None = -1,
+        checkpoint: str | Path | None = None,
+        verbose: bool = False,
+    ) -> None:
+        self.protocol = protocol
+        self.max_evals = max_evals
+        self.max_features = max_features
+        self.policy = policy
+        self.tolerance = tolerance
+        self.start = start
+        self.cv = cv
+        self.random_state = random_state
+        self.n_jobs = n_jobs
+        self.checkpoint = checkpoint
+        self.verbose = verbose
+
+    def fit(self, X: ArrayLike, y: Any, sites: Any = None, groups: Any = None) -> Self:
+        """Search for subsets. `sites` are the slides' hospitals, and `groups` their patients."""
+        max_evals, max_features = self._limits()
+        rows, seed = self._checked(X, y, sites, groups), self._seed()
+        splits, rng = self._splits(rows, seed), np.random.default_rng(seed)
+        train, val = (np.unique(np.concatenate(side)) for side in zip(*splits, strict=True))
+        scaled = self._standardised(rows, train)
+        with serial_blas(), counting("Evaluations", max_evals, self.verbose) as advance:
+            problem: PaperProtocol | CrossHospital
+            if self.protocol == "paper":
+                problem, vary = PaperProtocol(rows, splits, self.start, rng, self.n_jobs), cross_and_flip
+            else:
+                limit = max_features or DEFAULT_MAX_FEATURES
+                problem, vary = (
+                    CrossHospital(scaled, (train, val), limit, rng, self.n_jobs),
+                    at_most(limit, mix_and_swap),
+                )
+            name = fingerprint(*rows, *(side for split in splits for side in split), self.protocol, max_features, seed)
+            memory = ScoreMemory(problem.evaluate, self.checkpoint, name)
+            front, self.history_ = evolve(memory, problem.start, vary, max_evals, rng, advance)
+            self.front_ = front_table(front, problem.features)
+            if isinstance(problem, CrossHospital):
+                self.front_.insert(
+                    4, RANDOM_SITE, problem.random_site_accuracy(self.front_["n_features"].to_numpy(), rng)
+                )
+        memory.save()
+        return self.pick()
+
+    def pick(
+        self,
+        row: int | None = None,
+        *,
+        policy: str | None = None,
+        f1: float | None = None,
+        tolerance: float | None = None,
+        max_features: int | None = None,
+    ) -> Self:
+        """Use another subset of `front_`, without refitting: a row, or the choice of a policy.
+
+        - "balanced", the default protocol's: the best F1, less a charge for site signal near a random subset's.
+        - "best_f1", the paper's.
+        - "least_site": the least site signal within `tolerance` of `f1`, or of the best F1. Giving either implies it.
+
+        `max_features` limits every policy. What is left out is taken from the selector's own settings.
+        """
+        check_is_fitted(self, "front_")
+        if row is None:
+            implied = "least_site" if f1 is not None or tolerance is not None else None
+            policy = policy or implied or self.policy or ("best_f1" if self.protocol == "paper" else "balanced")
+            tolerance = self.tolerance if tolerance is None else tolerance
+            row = pick_row(
+                self.front_, policy, f1, tolerance, self.max_features if max_features is None else max_features
+            )
+        elif not isinstance(row, int | np.integer) or row not in self.front_.index:
+            raise InputError(f"The front has rows 0 to {len(self.front_) - 1}, not {row!r}.")
+        self.picked_, self.support_ = int(row), np.zeros(self.n_features_in_, bool)
+        self.support_[list(self.front_.at[row, "features"])] = True
+        return self
+
+    def _get_support_mask(self) -> np.ndarray:
+        check_is_fitted(self, "support_")
+        return self.support_
+
+    def _limits(self) -> tuple[int, int | None]:
+        """Check the settings before any long work."""
+        if self.protocol not in EVALUATIONS:
+            raise InputError(f"protocol must be 'default' or 'paper', not {self.protocol!r}.")
+        if self.start != "spread" and (self.start, self.protocol) != ("uniform", "paper"):
+            raise InputError(f"start must be 'spread', or 'uniform' with protocol='paper', not {self.start!r}.")
+        if self.n_jobs == 0:
+            raise InputError("n_jobs must be a number of threads, or -1 for one a core, not 0.")
+        require_policy(self.policy or "best_f1", self.tolerance, self.protocol == "default")
+        max_evals = EVALUATIONS[self.protocol] if self.max_evals is None else require_count(self.max_evals, "max_evals")
+        return max_evals, None if self.max_features is None else require_count(self.max_features, "max_features")
+
+    def _seed(self) -> int:
+        if self.random_state is None:  # scikit-learn would draw from numpy's global generator
+            return int(np.random.default_rng().integers(2**31))
+        if isinstance(self.random_state, np.random.RandomState):
+            return int(self.random_state.randint(2**31 - 1))
+        return require_count(self.random_state, "random_state", least=0)
+
+    def _splits(self, rows: Rows, seed: int) -> list[Split]:
+        if self.cv is not None:
+            return user_splits(self.cv, rows, seed)
+        if self.protocol == "paper":
+            return group_folds(rows.labels, rows.patients, 4, seed)[:1]
+        return [(np.arange(len(rows.X)),) * 2]

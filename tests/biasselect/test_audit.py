@@ -1,0 +1,126 @@
+import html
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.spatial.distance import cdist
+from sklearn.decomposition import PCA
+from sklearn.metrics import f1_score
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler, scale
+from sklearn.svm import LinearSVC
+
+from biasselect import BiasProjector, audit, make_cohort, parse_barcodes, scoring
+from biasselect.splits import group_folds
+
+
+class Eraser:
+    """Removes the directions of the hospitals' means: on its own slides, a linear probe then finds nothing."""
+
+    def fit(self, X, y, sites):
+        means = pd.DataFrame(X).groupby(sites).mean().to_numpy()
+        self.keep = np.eye(X.shape[1]) - np.linalg.pinv(means) @ means
+
+    def transform(self, X):
+        return X @ self.keep
+
+
+class Memoriser:
+    """Knows the label of every slide that it was fitted on, hides their hospital, and leaves other slides alone."""
+
+    def fit(self, X, y):
+        self.labels = dict(zip(X[:, 0], y, strict=True))
+
+    def transform(self, X):
+        return np.array([np.full_like(row, self.labels[row[0]]) if row[0] in self.labels else row for row in X])
+
+
+@pytest.fixture(scope="module")
+def result(data, quick):
+    others = {"eraser": Eraser(), "memoriser": Memoriser(), "<b>$pipe_$": make_pipeline(BiasProjector(), PCA(1))}
+    return audit(*data, selector=quick, transformers=others)
+
+
+def test_all_features_row_is_scikit_learns(result, cohort):
+    X, y, sites, patients = cohort.rows()
+    for measure, groups in (("seen_f1", patients), ("unseen_f1", sites)):
+        found = np.empty_like(y)
+        for train, test in group_folds(y, groups, 5, 0):
+            found[test] = (
+                make_pipeline(StandardScaler(), KNeighborsClassifier(3)).fit(X[train], y[train]).predict(X[test])
+            )
+        assert result.summary.at["all features", measure] == pytest.approx(f1_score(y, found, average="macro"))
+        each = result.per_class.query("method == 'all features' and measure == @measure")
+        np.testing.assert_allclose(each["value"], f1_score(y, found, average=None))
+        assert each["label"].tolist() == ["subtype_1", "subtype_2", "subtype_3"]
+    assert (result.scores["low"] <= result.scores["value"]).all()
+    assert (result.scores["high"] >= result.scores["value"]).all()
+
+
+def test_probes_and_robustness_match_references(cohort):
+    rows = cohort.rows()._replace(X=cohort.X[:, :12])
+    X, y, sites, patients = rows
+    split = train, test = group_folds(y, patients, 3, 0)[0]
+    references = {
+        scoring.linear_probe: LinearSVC(tol=1e-8),
+        scoring.neighbour_probe: KNeighborsClassifier(10, weights="distance"),
+    }
+    for probe, reference in references.items():
+        expected = make_pipeline(StandardScaler(), reference).fit(X[train], sites[train]).predict(X[test])
+        np.testing.assert_array_equal(probe(X, sites, split), expected)
+    counts = np.zeros((2, 400))
+    for i, distances in enumerate(cdist(X, X)):
+        for j in [j for j in distances.argsort() if patients[j] != patients[i]][:5]:
+            counts[:, i] += y[j] == y[i] and sites[j] != sites[i], y[j] != y[i] and sites[j] == sites[i]
+    np.testing.assert_array_equal(scoring.neighbour_kinds(rows, 5), counts)
+
+
+def test_probes_never_use_the_slides_that_a_method_saw(result, cohort):
+    X, _, sites, _ = cohort.rows()
+    (eraser := Eraser()).fit(X := scale(X), None, sites)
+    assert np.abs(LinearSVC().fit(eraser.transform(X), sites).coef_).max() < 0.1  # what a careless audit would find
+    summary = result.summary
+    assert summary.at["eraser", "site_svm"] > 1 / 6
+    probes = ["site_svm", "site_knn", "robustness"]
+    assert summary.loc["memoriser", probes].tolist() == summary.loc["all features", probes].tolist()
+    assert summary.at["memoriser", "seen_f1"] < 0.6
+
+
+def test_the_verdict_finds_planted_bias_and_its_cure(result):
+    assert "The features are biased" in result.verdict
+    summary = result.summary
+    assert summary.at["projector", "unseen_f1"] > summary.at["all features", "unseen_f1"] + 0.05
+    assert summary.loc["projector", ["site_svm", "site_knn"]].max() < result.site_floor + 0.05
+    assert (
+        summary.at["random subset", "width"] == summary.at["ANOVA filter", "width"] == summary.at["selector", "width"]
+    )
+    assert not result.confounded
+
+
+def test_the_page_leads_with_the_verdict_and_keeps_text_as_text(result):
+    page = result.html()
+    assert page.index("The features are biased") < page.index("<img") < page.index("<table")
+    assert "<b>$pipe" not in page
+    assert html.escape("<b>$pipe_$") in page
+    assert "http" not in page.replace("base64,", "").split("<img")[0]
+    assert html.escape(page) in result._repr_html_()
+
+
+def test_noise_beats_nothing(data, quick):
+    result = audit(np.random.default_rng(0).normal(size=(400, 20)), *data[1:], selector=quick)
+    assert "Nothing beat the baselines" in result.verdict
+    assert "No hospital signal" in result.verdict
+
+
+@pytest.mark.parametrize("n_sites", [2, 6])
+def test_bare_tcga_codes_are_called_out(quick, n_sites):
+    cohort = make_cohort(120, n_classes=2, n_sites=n_sites, confounding=1.0)
+    ids = [f"TCGA-0{site[-1]}-{patient[-4:]}-01Z" for site, patient in zip(cohort.sites, cohort.groups, strict=True)]
+    table = parse_barcodes(ids)
+    result = audit(cohort.X, cohort.y, table["site"], table["patient"], selector=quick)
+    assert result.confounded
+    assert "gives the diagnosis away" in result.verdict
+    assert "too confounded" in result.verdict
+    assert "The fix helped" not in result.verdict
+    assert ("unseen_f1" in result.summary) == (n_sites == 6)
