@@ -122,12 +122,16 @@ def tile_means(image: NDArray[np.generic], size: tuple[int, int], extent: tuple[
 
 
 def spread_cellular(cells: Coords, cellularity: NDArray[np.float64], count: int, seed: int) -> Coords:
-    """Group the most cellular fifth of the tiles by position, and take the most cellular of each group."""
+    """Group the most cellular fifth of the tiles by position, and take the middle one of each group.
+
+    A group's darkest tile would often be a fold.
+    """
     from sklearn.cluster import KMeans
 
     ranked = cells[np.argsort(-cellularity, kind="stable")[: max(count, round(CELLULAR_SHARE * len(cells)))]]
-    groups = KMeans(count, n_init=1, random_state=seed).fit_predict(ranked)
-    return ranked[np.unique(groups, return_index=True)[1]]
+    groups = KMeans(count, n_init=1, random_state=seed).fit(ranked)
+    central = np.argsort(np.linalg.norm(ranked - groups.cluster_centers_[groups.labels_], axis=1), kind="stable")
+    return ranked[central[np.unique(groups.labels_[central], return_index=True)[1]]]
 
 
 def _extent(slide: Slide, tiling: Tiling) -> tuple[int, int]:

@@ -18,6 +18,8 @@ MIN_CHROMA = 6
 FINEST_MPP = 3
 GAP_MICRONS = 24
 DUST_MICRONS = 40
+# Colours are judged a strip at a time, to spare memory.
+STRIP_ROWS = 128
 # The optical densities of haematoxylin, eosin and DAB (Ruifrok and Johnston, 2001).
 STAINS = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
 
@@ -31,17 +33,15 @@ def find_tissue(thumbnail: Pixels, mpp: float) -> Mask:
         return cv2.resize(coarse.view(np.uint8) * np.uint8(255), (width, height)) > 127
     roughness = np.asarray(cv2.morphologyEx(thumbnail[..., 1], cv2.MORPH_GRADIENT, _disc(3)), np.uint8)
     balanced = cv2.transform(cv2.blur(thumbnail, (3, 3)), np.diag(255 / _glass_colour(thumbnail, roughness)))
-    red, green, blue = (channel.astype(np.int16) for channel in cv2.split(balanced))
-    brightest = np.maximum(np.maximum(red, green), blue)
-    chroma = brightest - np.minimum(np.minimum(red, green), blue)
-    # Shadows, bubbles and coverslip edges are grey, with more stray colour the darker they are.
-    stained = chroma >= MIN_CHROMA + (255 - brightest) // 16
+    stained, ink = np.empty((2, *roughness.shape), bool)
+    for top in range(0, len(thumbnail), STRIP_ROWS):
+        strip = slice(top, top + STRIP_ROWS)
+        colours = balanced[strip].transpose(2, 0, 1).astype(np.int16, order="C")
+        stained[strip], ink[strip] = _is_coloured(colours), _is_ink(colours, roughness[strip])
 
     gap = _disc(GAP_MICRONS / mpp)
     # Opening keeps strokes and drops dark nuclei; dilating takes in a stroke's faint rim.
-    strokes = cv2.dilate(
-        cv2.morphologyEx(_is_ink(red, green, blue, roughness).view(np.uint8), cv2.MORPH_OPEN, gap), _disc(7)
-    )
+    strokes = cv2.dilate(cv2.morphologyEx(ink.view(np.uint8), cv2.MORPH_OPEN, gap), _disc(7))
     margin = len(gap)  # Without one, closing would join tissue to a nearby edge of the slide.
     padded = np.pad(stained & (strokes == 0), margin).view(np.uint8)
     tissue = cv2.morphologyEx(padded, cv2.MORPH_CLOSE, gap)[margin:-margin, margin:-margin]
@@ -70,14 +70,20 @@ def _glass_colour(thumbnail: Pixels, roughness: Pixels) -> NDArray[np.float64]:
     return np.median(glass, axis=0) if len(glass) > flat.size / 50 else np.full(3, 255.0)
 
 
-def _is_ink(red: NDArray[np.int16], green: NDArray[np.int16], blue: NDArray[np.int16], roughness: Pixels) -> Mask:
+def _is_coloured(colours: NDArray[np.int16]) -> Mask:
+    """Shadows, bubbles and coverslip edges are grey, with more stray colour the darker they are."""
+    return np.ptp(colours, axis=0) >= MIN_CHROMA + (255 - colours.max(axis=0)) // 16
+
+
+def _is_ink(colours: NDArray[np.int16], roughness: Pixels) -> Mask:
     """Colours that H&E and DAB do not reach: both absorb at least as much green as red."""
+    red, green, blue = colours
     green_or_cyan = green > red + 8 + (255 - red) // 8
     pale_green = green > np.maximum(red, blue) + 4
     # Dense haematoxylin can be as blue as a pen, but is never as smooth.
     deep_blue = (red <= green + 8) & (2 * blue > 3 * green) & (blue > green + 40) & (roughness < 24)
     pure_red = (2 * red > 3 * green) & (blue <= green + red // 16) & (blue >= green - 10) & (red > green + 70)
-    black = np.maximum(np.maximum(red, green), blue) < 60
+    black = colours.max(axis=0) < 60
     return green_or_cyan | pale_green | deep_blue | pure_red | black
 
 
