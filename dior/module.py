@@ -2,27 +2,28 @@
 
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, LightningModule
 from torch import Tensor, nn
 
 from dior.architecture import build_model, describe_architecture
+from dior.callbacks import ScoreOffset, Tally
 from dior.checkpoint import FORMAT_VERSION, read_checkpoint
 from dior.data.grades import stated_order
 from dior.data.provenance import Hashes
 from dior.data.samples import Batch
-from dior.distributed import gather_batch, gather_rows
+from dior.distributed import gather_batch
 from dior.grading.decoding import Decoder
 from dior.inference import Runner
 from dior.io.errors import InputError
 from dior.layers import Neck
 from dior.losses import OrdinalLoss, dior_loss
-from dior.metrics import grading_metrics
 from dior.model import Output
 from dior.optimisation import Schedule, create_schedule, freeze_lower_blocks, rest_frozen_layers
 
@@ -113,9 +114,8 @@ class DiorModule(LightningModule):
         self.seen: dict[str, Hashes] = _seen_in(start) if start else {}
         self.mpp: float | None = None
         self.patch_size: int | None = None
-        self.predictions = pd.DataFrame()  # of the latest test or prediction, one row a sample on every process
+        self.predictions = pd.DataFrame()  # of the latest evaluation, one row a sample on every process
         self._untrained = start is None
-        self._batches: list[tuple[Tensor, ...]] = []
 
     @classmethod
     def load(cls, path: str | Path, backbone: nn.Module | None = None, flips: bool | None = None) -> Self:
@@ -170,6 +170,12 @@ class DiorModule(LightningModule):
         outputs = [self.model.heads(encoder(view).to(self.device, self.dtype)) for view in views]
         return torch.stack([torch.column_stack(output) for output in outputs]).float().mean(dim=0).cpu()
 
+    def inference(self, total: int | None = None) -> Encoder:
+        """`infer` as testing and prediction run it, on a job of `total` images."""
+        flips = self.hparams["flips"]
+        encoder = self.encoder(total and total * (len(FLIPS) if flips else 1))
+        return torch.no_grad()(partial(self.infer, encoder=encoder, flips=flips))
+
     @property
     def _data(self) -> Any:
         data = getattr(self.trainer, "datamodule", None)
@@ -182,6 +188,9 @@ class DiorModule(LightningModule):
             self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
             if self.hparams["compile"] and not self.hparams["freeze"]:
                 self.model.backbone.compile()
+
+    def configure_callbacks(self) -> list[Callback]:
+        return [ScoreOffset(), Tally()]
 
     def configure_optimizers(self) -> Any:
         settings, backbone = self.hparams, set(self.model.backbone.parameters())
@@ -209,7 +218,6 @@ class DiorModule(LightningModule):
         )
         self.decoder = Decoder(self.grades, self.decoder.blend, self.decoder.scored, self.decoder.offset)
         self.seen.pop("calibration", None)
-        self._offset_step = -1
         if self._untrained and isinstance(self.model.neck, Neck):
             with torch.no_grad():
                 self.eval()
@@ -217,9 +225,6 @@ class DiorModule(LightningModule):
                     self.features(x.to(self.device)) for x, _, _ in self._data.anchor_dataloader()
                 )
         self._untrained = False
-        self._train_mode()
-
-    def _train_mode(self) -> None:
         rest_frozen_layers(self.train())
 
     def criterion(self, logits: Tensor, scores: Tensor, ranks: Tensor) -> Tensor:
@@ -241,68 +246,16 @@ class DiorModule(LightningModule):
             )
         return loss
 
-    def on_validation_epoch_start(self) -> None:
-        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
-            self._fit_offset()
-
-    def on_train_epoch_end(self) -> None:
-        if self._offset_step != self.global_step:  # an epoch without validation
-            self.eval()._fit_offset()
-            self._train_mode()
-
-    @torch.no_grad()
-    def _fit_offset(self) -> None:
-        """Pairs fix the score only up to a constant: choose it so that the mean on training data is the mean rank."""
-        with self.trainer.precision_plugin.forward_context():
-            gaps = [
-                y - self.infer(x.to(self.device), self.features)[:, -1] for x, y, _ in self._data.anchor_dataloader()
-            ]
-        self.decoder.offset, self._offset_step = torch.cat(gaps).mean().item(), self.global_step
-
-    def validation_step(self, batch: Batch, index: int) -> None:
-        self._collect(batch, self.features, flips=False)
-
-    def on_validation_epoch_end(self) -> None:
-        self._log_metrics("val", *self._gather())
+    def validation_step(self, batch: Batch, index: int) -> Tensor:
+        return self.infer(batch[0], self.features)
 
     def on_test_start(self) -> None:
-        views = len(FLIPS) if self.hparams["flips"] else 1
-        self._encoder = self.encoder(views * len(self._data.rows) // self.trainer.world_size)
+        self._infer = self.inference(len(self._data.rows) // self.trainer.world_size)
 
-    def test_step(self, batch: Batch, index: int) -> None:
-        self._collect(batch, self._encoder, self.hparams["flips"])
+    def test_step(self, batch: Batch, index: int) -> Tensor:
+        return self._infer(batch[0])
 
-    def on_test_epoch_end(self) -> None:
-        ranks, outputs = self._gather()
-        self.predictions = self.decoder.table(outputs)
-        self._log_metrics("test", ranks, outputs)
-
-    def on_predict_start(self) -> None:
-        self.on_test_start()
-
-    def predict_step(self, batch: Batch, index: int) -> pd.DataFrame:
-        self.test_step(batch, index)
-        rows, _, outputs = self._batches[-1]
-        return self.decoder.table(outputs.numpy()).set_axis(rows.numpy())
-
-    def on_predict_epoch_end(self) -> None:
-        self.predictions = self.decoder.table(self._gather()[1])
-
-    def _collect(self, batch: Batch, encoder: Encoder, flips: bool) -> None:
-        inputs, ranks, rows = batch
-        self._batches.append((rows.cpu(), ranks.cpu(), self.infer(inputs, encoder, flips)))
-
-    def _gather(self) -> tuple[Any, Any]:
-        batches, self._batches = self._batches, []
-        ranks, outputs = gather_rows(batches)
-        return ranks.numpy(), outputs.numpy()
-
-    def _log_metrics(self, stage: str, ranks: Any, outputs: Any) -> None:
-        probabilities = self.decoder.probabilities(outputs)
-        metrics = grading_metrics(probabilities.argmax(axis=1), ranks, len(self.grades))
-        metrics["log_loss"] = float(-np.log(probabilities[np.arange(len(ranks)), ranks].clip(1e-15)).mean())
-        # Every process holds the same figures; "max" tells Lightning so without changing them.
-        self.log_dict({f"{stage}_{name}": value for name, value in metrics.items()}, sync_dist=True, reduce_fx="max")
+    on_predict_start, predict_step = on_test_start, test_step
 
 
 def _seen_in(checkpoint: dict[str, Any]) -> dict[str, Hashes]:

@@ -45,7 +45,7 @@ class PatchDataModule(LightningDataModule):
         stain: Also vary the strength of the stains.
         balanced: Draw each grade equally often.
         views: With a frozen backbone, how many views of each image are encoded once and reused; 0 encodes each epoch.
-        cache_gb: Memory for decoded images in each process.
+        cache_gb: Memory for decoded images or bags in each process.
         val_fraction: The share of each grade's patients that validates, where the source does not say.
         test_fraction: The share that is kept for testing, where the source has no split.
         folds: Cross-validate: make this many folds, and test on one.
@@ -163,10 +163,11 @@ class PatchDataModule(LightningDataModule):
         if (slides is None) != (expected is None):
             kind = "feature files (--data.features)" if slides is None else "images (--data.source), not features"
             raise InputError(f"This model grades {kind}.")
+        cache_bytes = int(cache_share * self.cache_bytes)
         if slides is None:
-            return CachedImages(list(rows["path"]), module.image_size, int(cache_share * self.cache_bytes))
+            return CachedImages(list(rows["path"]), module.image_size, cache_bytes)
         slides.require_match(expected)
-        return slides.take(list(rows["feature_row"]))
+        return slides.take(list(rows["feature_row"]), cache_bytes)
 
     def _samples(self, rows: pd.DataFrame, cache_share: float = 0) -> Samples:
         ranks = rows["rank"].to_numpy() if "rank" in rows else np.full(len(rows), -1)
@@ -197,7 +198,8 @@ class PatchDataModule(LightningDataModule):
                     "anchors": Samples(views[:, 0], ranks),
                 }
             else:
-                parts = {"train": train, "val": val, "anchors": self._anchor_rows() if "path" in train else train}
+                vectors = self.cohort.slides is not None and not self._has_bags
+                parts = {"train": train, "val": val, "anchors": train if vectors else self._anchor_rows()}
                 total = sum(map(len, parts.values()))
                 self._prepared = {name: self._samples(rows, len(rows) / total) for name, rows in parts.items()}
         return self._prepared[part]

@@ -1,7 +1,7 @@
 """Feature files as a grader's input: one vector or one bag of tiles a slide."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -38,11 +38,11 @@ class SlideInputs:
             "names": names,
         }
 
-    def take(self, rows: Sequence[int]) -> Sequence[Array] | Array:
+    def take(self, rows: Sequence[int], cache_bytes: int = 0) -> Sequence[Array] | Array:
         if self._bags is None:
             return self._vectors[list(rows)]
         ids = list(self._bags)
-        return _ChosenBags(self._bags, [ids[row] for row in rows])
+        return _ChosenBags(self._bags, [ids[row] for row in rows], cache_bytes)
 
     def require_match(self, trained_on: Mapping[str, Any]) -> None:
         """Refuse features that differ from the model's in anything that both sides know."""
@@ -56,11 +56,20 @@ class SlideInputs:
 
 @dataclass
 class _ChosenBags(Sequence[Array]):
+    """Read on demand. The first that fit in `spare_bytes` stay in memory."""
+
     bags: Bags
     ids: list[str]
+    spare_bytes: int
+    kept: dict[int, Array] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def __getitem__(self, row: int) -> Array:  # type: ignore[override]
-        return self.bags[self.ids[row]]
+        if row in self.kept:
+            return self.kept[row]
+        bag = self.bags[self.ids[row]]
+        if bag.nbytes <= self.spare_bytes:
+            self.kept[row], self.spare_bytes = bag, self.spare_bytes - bag.nbytes
+        return bag

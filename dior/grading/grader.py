@@ -1,9 +1,8 @@
 """A trained model, for use in notebooks and scripts."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
@@ -25,7 +24,7 @@ from dior.grading.evaluation import Evaluation
 from dior.grading.explain import grad_cam, overlay
 from dior.io.errors import InputError
 from dior.io.slide_features import as_features
-from dior.module import FLIPS, DiorModule
+from dior.module import DiorModule
 
 Images: TypeAlias = ImageLike | Iterable[ImageLike] | pd.DataFrame
 
@@ -72,7 +71,7 @@ class Grader:
 
     def predict_batches(self, batches: Iterable[Pixels], total: int | None = None) -> Iterator[pd.DataFrame]:
         """`predict` for a stream of (B, image_size, image_size, 3) byte arrays, `total` images in all."""
-        infer = self._inference(total)
+        infer = self.module.inference(total)
         for batch in batches:
             yield self.module.decoder.table(infer(torch.as_tensor(batch)).numpy())
 
@@ -162,11 +161,6 @@ class Grader:
                 if ready is not None:
                     yield stack(list(ready))
 
-    def _inference(self, total: int | None) -> Callable[[Tensor], Tensor]:
-        flips = self.module.hparams["flips"]
-        encoder = self.module.encoder(total and total * (len(FLIPS) if flips else 1))
-        return torch.no_grad()(partial(self.module.infer, encoder=encoder, flips=flips))
-
     def _outputs(self, items: Sequence[Any] | Array) -> Array:
-        outputs = map(self._inference(len(items)), self._batches(items))
+        outputs = map(self.module.inference(len(items)), self._batches(items))
         return torch.cat([torch.empty(0, len(self.grades) + 1), *outputs]).numpy()

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 import pandas as pd
-from charset_normalizer import from_bytes
+from bs4 import UnicodeDammit
 
 from dior.io.errors import InputError
 
@@ -47,8 +47,8 @@ def _cells(frame: pd.DataFrame) -> list[list[str]]:
 
 
 def _delimited(path: Path) -> list[list[str]]:
-    decoded = from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
-    if decoded is None or "\0" in (text := str(decoded)):
+    text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    if "\0" in text:
         raise InputError(f"{path}: not a text table. Save it as CSV (UTF-8), .xlsx or .parquet.")
     head = text[:4_000_000]
     try:

@@ -13,6 +13,7 @@ VARIANTS = {
     "clean": CLEAN.encode(),
     "bom and crlf": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "utf-16 tabs": CLEAN.replace(",", "\t").encode("utf-16"),
+    "typographic minus": CLEAN.replace("-3", "−3").encode(),
     "windows accents": CLEAN.encode("cp1252"),
     "decimal commas": CLEAN.replace(",", ";").replace(".", ",").encode(),
     "case and spaces": CLEAN.replace("slide,site", " SLIDE ,Site").replace(",", " , ").encode(),
