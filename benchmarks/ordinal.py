@@ -150,16 +150,27 @@ def report(predictions: dict[str, list[np.ndarray]], rows: pd.DataFrame) -> None
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", type=Path)
-    parser.add_argument("--cache", type=Path, default="runs/ordinal", help="where the features are kept")
+    parser.add_argument(
+        "--cache",
+        type=Path,
+        default="runs/ordinal",
+        help="where features and trials are kept; delete it after changing the preset",
+    )
     parser.add_argument("--develop", action="store_true", help="stop before the test split")
     args = parser.parse_args()
     table = PatchDataModule(args.table, list(GRADES)).table
     known, held_out = table[table["split"] != "test"], table[table["split"] == "test"]
     data = encode(known, PRESET["data"]["views"], args.cache / "development.npy")
     folds = assign_folds(known, 5, "patient", 0, args.table).to_numpy()
-    trials = pd.DataFrame(
-        row for m in LOSSES for setting in grid(m) for row in cross_validate(m, *setting, data, folds)
-    )
+    if not (saved := args.cache / "trials.csv").exists():
+        rows = (
+            row
+            for method in LOSSES
+            for setting in grid(method)
+            for row in cross_validate(method, *setting, data, folds)
+        )
+        pd.DataFrame(rows).to_csv(saved, index=False)
+    trials = pd.read_csv(saved, keep_default_na=False)
     chosen = trials.loc[(trials["kappa"] + trials["f1"]).groupby(trials["method"], sort=False).idxmax()]
     print(trials.round(4).to_string(), "Chosen by cross-validation:", chosen.round(4).to_string(), sep="\n", flush=True)
     if not args.develop:

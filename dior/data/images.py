@@ -59,7 +59,10 @@ def _from_file(path: str | os.PathLike[str], size: int | None) -> Pixels:
                 image.draft(None, (size, size))  # a large JPEG decodes at a half, quarter or eighth of its size
             return _from_pillow(image, str(path))
     except Image.DecompressionBombError:
-        raise InputError(f"{path} has over {MAX_PIXELS:,} pixels. For a whole slide, use dior grade-slides.") from None
+        raise InputError(
+            f"{path} has over {MAX_PIXELS:,} pixels. A whole slide goes to dior embed or grade-slides, "
+            "as a tiled pyramid (vips tiffsave --tile --pyramid)."
+        ) from None
     except (OSError, SyntaxError) as error:
         raise InputError(f"{path} is not a readable image ({error}). Replace the file, or leave it out.") from error
 

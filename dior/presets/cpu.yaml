@@ -7,7 +7,7 @@ model:
   neck: 256
   dropout: 0.2
   optimizer: adamw
-  lr: 1.0e-3
+  lr: 3.0e-4
   weight_decay: 0.05
   schedule: cosine
   blend: 2.0
