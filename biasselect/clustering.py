@@ -51,7 +51,7 @@ def _draw(slide: SlideFeatures, tiles: pd.DataFrame, k: int, title: str) -> Figu
     colours = np.array(colormaps["tab10" if k <= 10 else "tab20"](range(k)))
     figure = Figure(figsize=(8, 6), layout="constrained")
     axes = figure.subplots()
-    size = [slide.metadata.get(key) for key in ("slide_width", "slide_height")]
+    size = [slide.metadata.get(key, 0) for key in ("slide_width", "slide_height")]
     if pictured := slide.thumbnail is not None and all(size):
         axes.imshow(slide.thumbnail, extent=(0, size[0], size[1], 0))
     squares = corners[:, None] + side * np.array([[0, 0], [1, 0], [1, 1], [0, 1]])

@@ -101,11 +101,9 @@ def search(args: Namespace) -> None:
     if args.out:
         require_table_suffix(args.out)
     cohort = args.labels and _cohort(Namespace(**vars(args), features=args.archive), required=("label",))
-    archive = cohort or read_features(args.archive)
-    queries = read_features(args.queries)
-    if args.queries.samefile(args.archive) and queries.ids is None:
-        queries = cohort.features if cohort else archive
-    table = search_features(queries, archive, args.k, args.selection and biasselect.load(args.selection))
+    stored = cohort.features if cohort else read_features(args.archive)
+    queries = stored if args.queries.samefile(args.archive) else read_features(args.queries)
+    table = search_features(queries, cohort or stored, args.k, args.selection and biasselect.load(args.selection))
     if args.out:
         write_table(table, args.out)
     print(f"Wrote {len(table):,} matches: {args.out}" if args.out else table.to_csv(index=False).rstrip())

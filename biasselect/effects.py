@@ -50,7 +50,7 @@ class SiteSignal:
     """
 
     def __init__(self, effects: Effects, features: np.ndarray) -> None:
-        residuals = effects.residuals[:, features]
+        self.width, residuals = len(features), effects.residuals[:, features]
         self._means, self._shares = effects.sites[:, features], effects.shares
         self._covariance = residuals.T @ residuals / len(residuals) + 1e-3 * np.eye(len(features))
 
@@ -62,12 +62,6 @@ class SiteSignal:
 
     def accuracy(self, chosen: np.ndarray) -> float:
         return float((self._shares**2 / self._confusion(chosen)[0].sum(axis=1)).sum())
-
-    def typical(self, sizes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """The mean accuracy of random subsets of each size."""
-        orders = [rng.permutation(len(self._covariance)) for _ in range(32)]
-        means = {size: np.mean([self.accuracy(order[:size]) for order in orders]) for size in set(sizes)}
-        return np.array([means[size] for size in sizes])
 
     def gradient(self, chosen: np.ndarray) -> np.ndarray:
         """What each feature adds to the accuracy, to first order, given the other chosen features."""

@@ -8,11 +8,11 @@ are C-contiguous float64, with rows padded to a whole number of lanes.
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
 
 LANES = 8
+intrinsic: Any = extending.intrinsic  # its declared type keeps the first argument, which callers do not pass
 _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
 
 
@@ -21,8 +21,8 @@ class _Lanes(types.Type):
         super().__init__(name="Lanes")
 
 
-@register_model(_Lanes)
-class _LanesModel(models.PrimitiveModel):
+@extending.register_model(_Lanes)
+class _LanesModel(extending.models.PrimitiveModel):
     def __init__(self, manager: Any, numba_type: Any) -> None:
         super().__init__(manager, numba_type, _VECTOR)
 

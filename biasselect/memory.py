@@ -4,6 +4,7 @@ import hashlib
 import time
 import zipfile
 from collections.abc import Callable
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +17,8 @@ _RECORD = np.dtype([("mask", "V16"), ("scores", "V24")])
 
 
 def fingerprint(*parts: object) -> str:
-    """A digest of arrays and plain settings."""
-    digest = hashlib.blake2b(digest_size=16)
+    """A digest of arrays and plain settings, which changes with the package's version."""
+    digest = hashlib.blake2b(version("dior-vit").encode(), digest_size=16)
     for part in parts:
         if isinstance(part, np.ndarray):
             digest.update(np.ascontiguousarray(part).data)

@@ -1,11 +1,14 @@
 """The paper protocol's problem: its three objectives on validation slides, over all features."""
 
 import numpy as np
+import pandas as pd
 
 from biasselect.inputs import Rows, scaling
+from biasselect.nsga import Front
 from biasselect.objectives import Objectives
+from biasselect.picking import front_table
 from biasselect.splits import Split
-from biasselect.variation import spread_start, uniform_start
+from biasselect.variation import cross_and_flip, spread_start, uniform_start
 
 
 def split_objectives(rows: Rows, split: Split, n_jobs: int | None) -> Objectives:
@@ -24,10 +27,13 @@ class PaperProtocol:
     def __init__(
         self, rows: Rows, splits: list[Split], start: str, rng: np.random.Generator, n_jobs: int | None
     ) -> None:
-        self.features = np.arange(rows.X.shape[1])
-        self.start = (uniform_start if start == "uniform" else spread_start)(len(self.features), rng)
+        self.start = (uniform_start if start == "uniform" else spread_start)(rows.X.shape[1], rng)
         self.start[~self.start.any(axis=1), 0] = True
+        self.vary = cross_and_flip
         self._objectives = [split_objectives(rows, split, n_jobs) for split in splits]
 
     def evaluate(self, masks: np.ndarray) -> np.ndarray:
         return np.mean([objectives.evaluate(masks) for objectives in self._objectives], axis=0)
+
+    def table(self, front: Front) -> pd.DataFrame:
+        return front_table(front, np.arange(self.start.shape[1]))

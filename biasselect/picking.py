@@ -10,7 +10,7 @@ F1, SITE = "optimised_f1", "optimised_site_accuracy"
 POLICIES = ("balanced", "best_f1", "least_site")
 RANDOM_SITE = "random_site_accuracy"
 # "balanced" charges for site accuracy above this share of what a random subset of the same width has.
-SITE_SHARE, EXCESS_COST = 0.82, 0.5
+SITE_SHARE, EXCESS_COST = 0.8, 0.5
 
 
 def front_table(front: Front, features: np.ndarray) -> pd.DataFrame:

@@ -15,10 +15,9 @@ from biasselect.inputs import Rows, require_count
 from biasselect.memory import ScoreMemory, fingerprint
 from biasselect.nsga import evolve
 from biasselect.paper import PaperProtocol
-from biasselect.picking import RANDOM_SITE, front_table, pick_row, require_policy
+from biasselect.picking import pick_row, require_policy
 from biasselect.progress import counting
 from biasselect.splits import Split, group_folds, user_splits
-from biasselect.variation import at_most, cross_and_flip, mix_and_swap
 from dior.io.errors import InputError
 
 EVALUATIONS = {"default": 2_000, "paper": 512_000}
@@ -40,7 +39,7 @@ class BiasSelector(SelectorMixin, SiteAwareEstimator):
         cv: your own training and validation slides: one pair of index arrays, a list of pairs, a splitter, or a
             number of folds. No patient may be on both sides.
         n_jobs: threads. The result does not depend on it.
-        checkpoint: a file that keeps the scores during the search. An interrupted fit resumes from it.
+        checkpoint: a file that keeps the scores, so that an interrupted fit resumes. Delete it when you are done.
 
     Attributes:
         front_: every non-dominated subset found. Its scores were optimised, so they flatter: see `audit`.
@@ -84,23 +83,15 @@ class BiasSelector(SelectorMixin, SiteAwareEstimator):
         train, val = (np.unique(np.concatenate(side)) for side in zip(*splits, strict=True))
         scaled = self._standardised(rows, train)
         with serial_blas(), counting("Evaluations", max_evals, self.verbose) as advance:
-            problem: PaperProtocol | CrossHospital
-            if self.protocol == "paper":
-                problem, vary = PaperProtocol(rows, splits, self.start, rng, self.n_jobs), cross_and_flip
-            else:
-                limit = max_features or DEFAULT_MAX_FEATURES
-                problem, vary = (
-                    CrossHospital(scaled, (train, val), limit, rng, self.n_jobs),
-                    at_most(limit, mix_and_swap),
-                )
+            problem = (
+                PaperProtocol(rows, splits, self.start, rng, self.n_jobs)
+                if self.protocol == "paper"
+                else CrossHospital(scaled, (train, val), max_features or DEFAULT_MAX_FEATURES, rng, self.n_jobs)
+            )
             name = fingerprint(*rows, *(side for split in splits for side in split), self.protocol, max_features, seed)
             memory = ScoreMemory(problem.evaluate, self.checkpoint, name)
-            front, self.history_ = evolve(memory, problem.start, vary, max_evals, rng, advance)
-            self.front_ = front_table(front, problem.features)
-            if isinstance(problem, CrossHospital):
-                self.front_.insert(
-                    4, RANDOM_SITE, problem.random_site_accuracy(self.front_["n_features"].to_numpy(), rng)
-                )
+            front, self.history_ = evolve(memory, problem.start, problem.vary, max_evals, rng, advance)
+            self.front_ = problem.table(front)
         memory.save()
         return self.pick()
 

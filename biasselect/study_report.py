@@ -57,7 +57,7 @@ class Study:
             page.text(text)
         for name, selectors in self.selectors.items():
             table = self.table[self.table["problem"] == name].drop(columns="problem").set_index("label")
-            page.heading(name).table(table.T.map("{:.4g}".format).replace("nan", "").rename_axis(columns=None))
+            page.heading(name).table(table.T.map(lambda cell: f"{cell:.0f}" if cell >= 100 else f"{cell:.3g}").replace("nan", "").rename_axis(columns=None))
             page.figure(plot_front(selectors[0]), "The first run's front")
             page.figure(plot_convergence(selectors), "Convergence").figure(plot_frequency(selectors), "Features picked")
         return page.html()
