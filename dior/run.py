@@ -8,7 +8,7 @@ import pandas as pd
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from dior.io.atomic import write_text
+from dior.io.atomic import PARTIAL, write_text
 from dior.io.console import console
 from dior.io.errors import InputError
 from dior.io.tables import write_table
@@ -37,6 +37,8 @@ class RunFolder(Checkpoint):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            for leftover in self.folder.glob(f"{PARTIAL}*.ckpt"):  # of a run that was killed while saving
+                leftover.unlink()
             write_text(self.folder / "config.yaml", CONFIG_HEADER + self.config)
             write_text(self.folder / MARKER, "This run has not ended. If it was stopped, repeat its command.\n")
             trainer.datamodule.save_split(self.folder / "split.csv")  # type: ignore[attr-defined]

@@ -87,14 +87,14 @@ class Grader:
 
     def embed(self, images: Images) -> Array:
         """The backbone's features, (images, width), ready for `biasselect`."""
+        self._require_images("embed")
         items = self._listed(images)
         encoder = self.module.encoder(len(items))
         return np.concatenate([np.empty((0, self.module.model.width), np.float32), *map(encoder, self._batches(items))])
 
     def explain(self, images: Images, grade: str | None = None, layer: nn.Module | None = None) -> list[Image.Image]:
         """A Grad-CAM overlay for each image, of what speaks for `grade` (by default the predicted one)."""
-        if self._spec is not None:
-            raise InputError("This model grades feature files, so it has no image to explain.")
+        self._require_images("explain")
         if grade is not None and str(grade) not in self.grades:
             raise InputError(f"There is no grade {grade!r}. Choose from {self.grades}.")
         items, overlays = self._listed(images), []
@@ -124,6 +124,10 @@ class Grader:
         self.module.seen["calibration"] = np.unique(identify(rows).to_numpy(np.int64))
         ranges = calibration.held_out_ranges(decoder, outputs, ranks, patients, coverage)
         return calibration.coverage_table(ranges, ranks, self.grades)
+
+    def _require_images(self, action: str) -> None:
+        if self._spec is not None:
+            raise InputError(f"This model grades feature files, so it has no image to {action}.")
 
     def _run_unseen(self, data: PatchDataModule, purpose: str) -> tuple[pd.DataFrame, Array]:
         rows = data.cohort.unseen(self.grades, self.module.seen, purpose)

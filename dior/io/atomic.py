@@ -6,13 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+PARTIAL = ".partial-"
+
 
 @contextmanager
 def atomic_path(target: str | Path) -> Iterator[Path]:
     """Give a hidden path beside `target` to write to; it replaces `target` when the block succeeds."""
     target = Path(target)
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".partial-{secrets.token_hex(6)}{target.suffix}")
+    partial = target.with_name(f"{PARTIAL}{secrets.token_hex(6)}{target.suffix}")
     try:
         yield partial
         with partial.open("r+b") as file:

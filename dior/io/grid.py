@@ -24,6 +24,8 @@ def read_grids(path: Path) -> list[list[list[str]]]:
         raise InputError(f"{path}: no such table. Check the path.")
     if (size := path.stat().st_size) > MAX_TABLE_BYTES:
         raise InputError(f"{path}: {size:,} bytes is over the limit of {MAX_TABLE_BYTES:,} for a table. Split it.")
+    if not size:
+        raise InputError(f"{path}: the table is empty.")
     suffix = path.suffix.lower()
     if suffix not in (".parquet", *EXCEL_SUFFIXES):
         return [_delimited(path)]

@@ -16,12 +16,13 @@ from dior.io.grid import HEAD_ROWS, frame_grid, read_grids
 
 # A spreadsheet runs a cell that starts like this; a leading apostrophe keeps it text.
 FORMULA = r"(?:[=@\t\r]|[+-](?![\d.]+$))"
+TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2013\u2014\u2212", "''\"\"----")  # curly quotes, dashes
 WRITABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
 
 
 def spelling_key(text: str) -> str:
-    """What two spellings of one name share, whatever their case, spacing or Unicode form."""
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    """What two spellings of one name share, whatever their case, spacing, typography or Unicode form."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().translate(TYPOGRAPHY).split())
 
 
 def table_name(source: str | Path | pd.DataFrame) -> Path:

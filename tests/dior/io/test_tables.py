@@ -86,6 +86,7 @@ def test_the_size_limit(tmp_path, monkeypatch):
 
 def test_labels_and_windows_paths(tmp_path):
     assert set(unify_spelling(pd.Series(["Low grade", "LOW  GRADE", "Low grade"]))) == {"Low grade"}
+    assert unify_spelling(pd.Series(["St Mary's-North", "St Mary\u2019s\u2013North"])).nunique() == 1
     assert list(resolve_paths(pd.Series(["a\\b.png", "/c.png"]), tmp_path / "t.csv")) == [
         f"{tmp_path}/a/b.png",
         "/c.png",
