@@ -8,14 +8,12 @@ import subprocess
 import sys
 import tempfile
 
-from biasselect import make_cohort
-
 SIZES = {"usual": (1_000, 960, 38), "large": (10_000, 2_560, 150)}
 LABELLED = "features.npz --labels slides.csv"
 COMMANDS = [
     f"select {LABELLED} --out default",
     f"select {LABELLED} --out projector --method projector",
-    f"select {LABELLED} --out paper --protocol paper --max-evals 1000",
+    f"select {LABELLED} --out paper --protocol paper --max-evals 200",
     "apply default/selection.json features.npz --out small.npz",
     "search features.npz --archive features.npz --out found.csv",
     f"validate default/selection.json {LABELLED}",
@@ -37,6 +35,10 @@ if __name__ == "__main__":
     for size in sys.argv[1:] or SIZES:
         n_slides, n_features, n_sites = SIZES[size]
         with tempfile.TemporaryDirectory() as folder:
-            make_cohort(n_slides, n_features, n_sites=n_sites, n_site_features=n_features // 8).save(folder)
+            # Made in a process of its own, because a child's peak memory starts from its parent's.
+            cohort = f"make_cohort({n_slides}, {n_features}, n_sites={n_sites}, n_site_features={n_features // 8})"
+            subprocess.run(
+                [sys.executable, "-c", f"import biasselect; biasselect.{cohort}.save('.')"], cwd=folder, check=True
+            )
             for command in COMMANDS:
                 print(f"| {n_slides:,} × {n_features:,} | `{command}` | {measure(command, folder)} |", flush=True)

@@ -1,4 +1,7 @@
-"""The few small-matrix operations that the neighbour search and the SVM spend their time in."""
+"""The few small-matrix operations that the neighbour search and the SVM spend their time in.
+
+Indices are cast to uint64 in inner loops because numba checks every signed index for wrap-around.
+"""
 
 import numpy as np
 
@@ -29,15 +32,14 @@ def as_panels(matrix: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def multiply(weights: np.ndarray, panels: np.ndarray, out: np.ndarray, row: int) -> None:
-    """out[:ROWS] = weights[row : row + ROWS] @ matrix, for a matrix given by `as_panels`."""
-    i, ii, iii, iv = np.uint64(row), np.uint64(row + 1), np.uint64(row + 2), np.uint64(row + 3)
+def multiply(weights: np.ndarray, panels: np.ndarray, out: np.ndarray) -> None:
+    """out = weights @ matrix, for ROWS rows of weights and a matrix given by `as_panels`."""
     for j in range(0, out.shape[1], LANES):
         a = b = c = d = splat(0.0)
         for f in range(weights.shape[1]):
             x = load(panels, j // LANES * weights.shape[1] + f, 0)
-            a, b = add_times(a, weights[i, f], x), add_times(b, weights[ii, f], x)
-            c, d = add_times(c, weights[iii, f], x), add_times(d, weights[iv, f], x)
+            a, b = add_times(a, weights[0, f], x), add_times(b, weights[1, f], x)
+            c, d = add_times(c, weights[2, f], x), add_times(d, weights[3, f], x)
         store(out, 0, j, a)
         store(out, 1, j, b)
         store(out, 2, j, c)

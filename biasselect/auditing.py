@@ -81,7 +81,12 @@ def audit(
     counts = pd.crosstab(pd.Series(hospitals[rows.sites], name="site"), pd.Series(classes[rows.labels], name="label"))
     bare_codes = any(names is not None and are_bare_codes(sites, names) for names in (ids, groups))
     width = {method: float(np.mean(values)) for method, values in widths.items()}
-    return Audit(counts[classes], samples | probes, floor, width, bare_codes)
+    result = Audit(counts[classes], samples | probes, floor, width, bare_codes)
+    if any(np.ptp(rows.sites[train]) == 0 for train, _ in folds["unseen_f1"]):
+        result.notes.append(
+            "Holding a hospital out left only one, so in unseen_f1 no method could learn how they differ."
+        )
+    return result
 
 
 def _hospital_folds(rows: Rows, n_folds: int, seed: int) -> list[Split]:

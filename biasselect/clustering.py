@@ -49,7 +49,7 @@ def _draw(slide: SlideFeatures, tiles: pd.DataFrame, k: int, title: str) -> Figu
     corners = tiles[["x", "y"]].to_numpy(float)
     side = slide.metadata.get("tile_extent") or _spacing(corners)
     colours = np.array(colormaps["tab10" if k <= 10 else "tab20"](range(k)))
-    figure = Figure(figsize=(8, 6), layout="constrained")
+    figure = Figure(figsize=(8, 6), layout="compressed")
     axes = figure.subplots()
     size = [slide.metadata.get(key, 0) for key in ("slide_width", "slide_height")]
     if pictured := slide.thumbnail is not None and all(size):

@@ -23,8 +23,6 @@ CHECKPOINT = ".unfinished-search.npz"
 def select(args: Namespace) -> None:
     cohort, checkpoint = _cohort(args), args.out / CHECKPOINT
     _require_writable(args.out)
-    if cohort.features.ids and are_bare_codes(cohort.sites, cohort.features.ids):
-        console.print(BARE_CODE_WARNING)
     projecting = args.method == "projector"
     model = biasselect.BiasProjector() if projecting else _selector(args, checkpoint=checkpoint, verbose=True)
     model.fit(feature_input(cohort.features), cohort.y, sites=cohort.sites, groups=cohort.groups)
@@ -60,11 +58,12 @@ def audit(args: Namespace) -> None:
         cohort.X, cohort.y, cohort.sites, cohort.groups, selector=_selector(args), n_folds=args.folds,
         ids=cohort.features.ids, random_state=args.seed, n_jobs=args.jobs, verbose=True,
     )  # fmt: skip
+    summary = str(result)
     result.notes += cohort.notes
     tables = {"scores.csv": result.scores, "per_class.csv": result.per_class}
     counts = result.site_by_label.reset_index(allow_duplicates=True)
     write_together(args.out, tables | {"site_by_label.csv": counts, "audit.html": result.html()})
-    print(f"{result}\n\nThe full report: {args.out}/audit.html")
+    print(f"{summary}\n\nThe full report: {args.out}/audit.html")
 
 
 def study(args: Namespace) -> None:
@@ -121,6 +120,8 @@ def _cohort(args: Namespace, required: tuple[str, ...] = ("label", "site")) -> C
     cohort = load_cohort(args.features, args.labels, required=required, **options)
     for note in cohort.notes:
         console.print(note)
+    if "site" in required and cohort.features.ids and are_bare_codes(cohort.sites, cohort.features.ids):
+        console.print(BARE_CODE_WARNING)
     return cohort
 
 

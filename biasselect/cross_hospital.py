@@ -34,10 +34,11 @@ class CrossHospital:
     def __init__(
         self, rows: Rows, split: Split, max_features: int, rng: np.random.Generator, n_jobs: int | None
     ) -> None:
-        effects, self._width, self._n_jobs = fit_effects(rows.take(split[0])), rows.X.shape[1], n_jobs
-        self.features = shortlist(effects, max(2 * max_features, int(np.clip(self._width // 3, *SHORTLIST))))
+        training, self._width, self._n_jobs = rows.take(split[0]), rows.X.shape[1], n_jobs
+        effects, count = fit_effects(training), max(2 * max_features, int(np.clip(self._width // 3, *SHORTLIST)))
+        self.features = shortlist(effects, np.bincount(training.labels), count)
         self._vote, self._site = SoftVote(rows, split, self.features, rng), SiteSignal(effects, self.features)
-        self._any_site = SiteSignal(effects, rng.permutation(self._width)[: 4 * len(self.features)])
+        self._any_site = SiteSignal(effects, rng.permutation(self._width)[: 4 * count])
         self._orders = [rng.permutation(self._any_site.width) for _ in range(RANDOM_DRAWS)]
         sizes = sorted({max(1, round(share * min(max_features, len(self.features)))) for share in SIZE_SHARES})
         jobs = [(size, penalty, rng.spawn(1)[0]) for size in sizes for penalty in SITE_PENALTIES]

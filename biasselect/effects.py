@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
+from scipy.special import chdtrc
 
 from biasselect.inputs import Rows
 
 SITE_PRIOR = 3.0  # a hospital's effect is shrunk as if it had this many more slides, all of them typical
+SIGNIFICANCE, FEWEST = 0.01, 4
 
 
 class Effects(NamedTuple):
@@ -33,10 +35,17 @@ def fit_effects(rows: Rows) -> Effects:
     return Effects(labels - labels.mean(axis=0), sites - shares @ sites, shares, rows.X - design @ effects)
 
 
-def shortlist(effects: Effects, count: int) -> np.ndarray:
-    """The `count` features whose label effects are largest beside their spread within a label, best first."""
-    spread = effects.residuals.var(axis=0) + effects.shares @ effects.sites**2
-    return np.argsort(-effects.labels.var(axis=0) / (spread + 1e-9), kind="stable")[:count]
+def shortlist(effects: Effects, label_counts: np.ndarray, count: int) -> np.ndarray:
+    """Up to `count` features whose label effects are largest beside their spread within a label, best first.
+
+    Those whose effects chance could explain are left out, unless they are among the best few.
+    """
+    variances = effects.residuals.var(axis=0) + 1e-9
+    spread = variances + effects.shares @ effects.sites**2
+    best = np.argsort(-effects.labels.var(axis=0) / spread, kind="stable")[:count]
+    between = label_counts @ (effects.labels - np.average(effects.labels, axis=0, weights=label_counts)) ** 2
+    significant = chdtrc(len(label_counts) - 1, between / variances)[best] < SIGNIFICANCE
+    return best[significant | (np.arange(len(best)) < FEWEST)]
 
 
 class SiteSignal:

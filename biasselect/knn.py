@@ -8,8 +8,7 @@ from biasselect.compiled import kernel
 NEIGHBOURS = 3
 NO_GROUPS = np.empty(0, np.int64)
 _FAR = -1e300
-_QUERIES = 32
-_BLAS_WIDTH = 128
+_BLAS_WIDTH, _BLAS_QUERIES = 128, 256
 
 
 @kernel
@@ -28,26 +27,25 @@ def nearest_kernel(
             columns[f, j] = value = archive[f, j] - centre[f]
             columns[d, j] -= 0.5 * value * value
     columns[d, n:] = _FAR
-    panels = as_panels(columns[: d + 1 if d <= _BLAS_WIDTH else 0])
-    found = np.full((queries.shape[1], k), -1)
-    points, closeness = np.ones((_QUERIES, d + 1)), padded(_QUERIES, n, BLOCK)
-    for start in range(0, len(found), _QUERIES):
-        count = min(_QUERIES, len(found) - start)
+    wide = d > _BLAS_WIDTH
+    panels, block = as_panels(columns[: 0 if wide else d + 1]), _BLAS_QUERIES if wide else ROWS
+    found, points, closeness = np.full((queries.shape[1], k), -1), np.ones((block, d + 1)), padded(block, n, BLOCK)
+    for start in range(0, len(found), block):
+        count = min(block, len(found) - start)
         for f in range(d):
-            for i in range(count):
-                points[i, f] = queries[f, start + i] - centre[f]
-        if d > _BLAS_WIDTH:
+            for row in range(count):
+                points[row, f] = queries[f, start + row] - centre[f]
+        if wide:
             np.dot(points, columns, closeness)
-        for i in range(count):
-            row = i if d > _BLAS_WIDTH else i % ROWS
-            if d <= _BLAS_WIDTH and row == 0:
-                multiply(points, panels, closeness, i)
+        else:
+            multiply(points, panels, closeness)
+        for row in range(count):
             for j in range(len(archive_groups)):
-                closeness[row, j] = _FAR if archive_groups[j] == query_groups[start + i] else closeness[row, j]
+                closeness[row, j] = _FAR if archive_groups[j] == query_groups[start + row] else closeness[row, j]
             for place in range(k):
                 j = first_largest(closeness, row)
                 if closeness[row, j] > _FAR:
-                    found[start + i, place], closeness[row, j] = j, _FAR
+                    found[start + row, place], closeness[row, j] = j, _FAR
     return found
 
 

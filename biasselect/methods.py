@@ -27,6 +27,8 @@ def represent(
     mean, scale = scaling(rows.X[train])
     X = (rows.X - mean) / scale
     known = Rows(X[train], *(codes[train] for codes in rows[1:]))
+    if np.ptp(known.sites) == 0:  # the other hospital is held out, so the methods get sites that tell them nothing
+        known = known._replace(sites=np.unique(known.patients, return_inverse=True)[1] % 2)
     models = {SELECTOR: selector, PROJECTOR: BiasProjector(), **transformers}
     fitted = {name: [as_matrix(_fit(model, known).transform(X.copy()), name)] for name, model in models.items()}
     width = fitted[SELECTOR][0].shape[1]

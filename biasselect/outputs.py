@@ -28,7 +28,7 @@ def write_together(folder: str | Path, files: Mapping[str, Any]) -> None:
             elif isinstance(content, str):
                 partial.write_text(content, encoding="utf-8")
             else:
-                content.savefig(partial, dpi=130)
+                content.savefig(partial, dpi=130, bbox_inches="tight")
     for name in (name for name, content in files.items() if content is None):
         (Path(folder) / name).unlink(missing_ok=True)
 

@@ -74,7 +74,7 @@ class Audit:
         self.verdict = "\n".join(finding.text for finding in self._findings + self._details)
 
     def __repr__(self) -> str:
-        return f"{self.verdict}\n\n{self.summary.round(3).to_string()}"
+        return "\n".join([self.verdict, *self.notes, "", self.summary.round(3).to_string()])
 
     def _repr_html_(self) -> str:
         return f'<iframe srcdoc="{html.escape(self.html())}" style="width:100%;height:60em;border:0"></iframe>'

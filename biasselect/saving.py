@@ -13,6 +13,7 @@ from biasselect.projector import BiasProjector
 from biasselect.selector import BiasSelector
 from dior.io.errors import InputError
 from dior.io.features import Features
+from dior.io.tables import spelling_key
 
 FORMAT, FORMAT_VERSION = "biasselect", 1
 MAX_BYTES = 2**29
@@ -89,7 +90,7 @@ def apply(model: Fitted, features: Features, *, standardise: bool = False) -> Fe
     values = np.asarray(model.transform(require_fits(model, features)), float)
     if isinstance(model, BiasSelector) and standardise:
         values = (values - model.mean_[model.support_]) / model.scale_[model.support_]
-    kept = model.get_feature_names_out(features.names)
+    kept = model.get_feature_names_out(None if hasattr(model, "feature_names_in_") else features.names)
     return Features(values, features.ids, [str(name) for name in kept], features.encoder, features.weights)
 
 
@@ -108,7 +109,8 @@ def require_same_kind(expected: Features, given: Features, origin: str) -> None:
         raise InputError(f"There are {width} features a slide, but {origin} has {expected.values.shape[1]}. {remedy}")
     pairs = [("encoder", expected.encoder, given.encoder), ("weights", expected.weights, given.weights)]
     if expected.names is not None and given.names is not None:
-        pairs += [(f"column {at}", *names) for at, names in enumerate(zip(expected.names, given.names, strict=True))]
+        names = enumerate(zip(expected.names, given.names, strict=True))
+        pairs += [(f"column {at}", old, new) for at, (old, new) in names if spelling_key(old) != spelling_key(new)]
     for what, wanted, found in pairs:
         if None not in (wanted, found) and wanted != found:
             raise InputError(f"The features have {what} {found!r}, but {origin} has {wanted!r}. {remedy}")

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+from scipy.optimize import minimize
 
 from biasselect import svm
 from biasselect.inputs import Rows, scaling
@@ -11,6 +12,7 @@ from dior.io.bootstrap import interval, patient_resamples
 
 PROBE_NEIGHBOURS = 10
 RESAMPLES = 1000
+_EXACT_WIDTH, _EXACT_VALUES = 256, 1_000_000
 
 
 def search_labels(Z: np.ndarray, labels: np.ndarray, split: Split) -> np.ndarray:
@@ -25,7 +27,22 @@ def linear_probe(Z: np.ndarray, sites: np.ndarray, split: Split) -> np.ndarray:
     known, codes = np.unique(sites[train], return_inverse=True)
     mean, scale = scaling(Z[train])
     seen, new = (np.ascontiguousarray(((Z[rows] - mean) / scale).T) for rows in split)
-    return known[svm.predict(svm.one_vs_rest(seen, codes, len(known)), new)]
+    solve = _approximate_svm if len(seen) > _EXACT_WIDTH and seen.size > _EXACT_VALUES else svm.one_vs_rest
+    return known[svm.predict(solve(seen, codes, len(known)), new)]
+
+
+def _approximate_svm(features: np.ndarray, classes: np.ndarray, n_classes: int) -> np.ndarray:
+    """`svm.one_vs_rest` by 100 steps of L-BFGS, for thousands of slides and features, where Newton would take hours."""
+    columns = np.vstack([features, np.ones(len(classes))], dtype=np.float32)
+    signs = np.where(classes == np.arange(n_classes)[:, None], np.float32(1), np.float32(-1))
+
+    def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        slack = np.maximum(0, 1 - signs * (flat.reshape(n_classes, -1).astype(np.float32) @ columns))
+        return flat @ flat / 2 + (slack**2).sum(dtype=float), flat - 2 * (signs * slack @ columns.T).ravel()
+
+    start = np.zeros((n_classes, len(columns)))
+    start[:, -1] = -1
+    return minimize(loss, start.ravel(), jac=True, method="L-BFGS-B", options={"maxiter": 100}).x.reshape(start.shape)
 
 
 def neighbour_probe(Z: np.ndarray, sites: np.ndarray, split: Split) -> np.ndarray:

@@ -73,7 +73,7 @@ def study(
         name: [model for run, model in zip(planned, fitted, strict=True) if run.problem == name] for name in problems
     }
     for name, problem in problems.items():
-        if hasattr(X, "columns"):
+        if isinstance(X, pd.DataFrame) and X.columns.inferred_type == "string":
             for model in selectors[name]:
                 model.feature_names_in_ = np.asarray(X.columns, object)
         scored[name] = score_runs(*problem, selectors[name], random_state, n_jobs)

@@ -57,7 +57,11 @@ class Study:
             page.text(text)
         for name, selectors in self.selectors.items():
             table = self.table[self.table["problem"] == name].drop(columns="problem").set_index("label")
-            page.heading(name).table(table.T.map(lambda cell: f"{cell:.0f}" if cell >= 100 else f"{cell:.3g}").replace("nan", "").rename_axis(columns=None))
+            page.heading(name).table(
+                table.T.map(lambda cell: f"{cell:.0f}" if cell >= 100 else f"{cell:.3g}")
+                .replace("nan", "")
+                .rename_axis(columns=None)
+            )
             page.figure(plot_front(selectors[0]), "The first run's front")
             page.figure(plot_convergence(selectors), "Convergence").figure(plot_frequency(selectors), "Features picked")
         return page.html()
@@ -83,7 +87,7 @@ def score_runs(
     fronts[["test_f1", "test_site_accuracy"]] = objectives.evaluate(masks)[:, [0, 2]]
     fronts = fronts[["run", *fronts.columns.drop(["run", "features"]), "features"]]
     runs, picked = fronts[fronts["picked"]].drop(columns="picked"), masks[fronts["picked"]]
-    everything = objectives.evaluate(np.ones(width, bool))[0]
+    all_site = np.mean(scoring.linear_probe(rows.X, rows.sites, split) == rows.sites[split[1]])
     random = objectives.evaluate(np.random.default_rng(seed).permuted(np.repeat(picked, 5, axis=0), axis=1))
 
     Z, truth = rows.X / scaling(rows.X[split[0]])[1], rows.labels[split[1]]
@@ -99,11 +103,11 @@ def score_runs(
     )
     overall = {
         "n_features": runs["n_features"].mean(),
-        "all_site_accuracy": everything[2],
+        "all_site_accuracy": all_site,
         "selected_site_accuracy": runs["test_site_accuracy"].mean(),
         "random_site_accuracy": random[:, 2].mean(),
-        "wilcoxon_f1_p": _wilcoxon(runs["test_f1"] - everything[0]),
-        "wilcoxon_site_p": _wilcoxon(runs["test_site_accuracy"] - everything[2]),
+        "wilcoxon_f1_p": _wilcoxon(runs["test_f1"] - before[0, 0]),
+        "wilcoxon_site_p": _wilcoxon(runs["test_site_accuracy"] - all_site),
     }
     table = pd.concat([labels, gain.assign(all_f1=before[0], selected_f1=after[0]), pd.DataFrame([overall])], axis=1)
     return table, runs, fronts

@@ -168,7 +168,7 @@ def one_vs_rest(features: np.ndarray, classes: np.ndarray, n_classes: int) -> np
                 if tall:
                     solve_ridge(everything, p, _RIDGE, work, aim)
                 started += 1
-        multiply(aims, panels, outputs, 0)
+        multiply(aims, panels, outputs)
         for slot in range(ROWS):
             if solving[slot] >= 0:
                 w = weights[solving[slot]]

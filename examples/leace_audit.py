@@ -1,6 +1,5 @@
 """Audit a transformer of your own: here LEACE (Belrose et al., 2023), which erases the hospital linearly.
 
-    pip install concept-erasure
     python examples/leace_audit.py [FEATURES LABELS]
 
 Without arguments it uses a synthetic cohort. The page is written to leace_audit.html.
@@ -10,20 +9,26 @@ import sys
 from typing import Self
 
 import numpy as np
-import torch
-from concept_erasure import LeaceEraser
+import scipy.linalg
 
 import biasselect
 
 
 class Leace:
+    """x − W⁺PW(x − mean), where W whitens and P projects onto the whitened differences between hospitals' means."""
+
     def fit(self, X: np.ndarray, y: np.ndarray, sites: np.ndarray) -> Self:
-        hospitals = sites[:, None] == np.unique(sites)
-        self.eraser = LeaceEraser.fit(torch.tensor(X), torch.tensor(hospitals, dtype=torch.float64))
+        self.mean = X.mean(axis=0)
+        _, spread, axes = np.linalg.svd(X - self.mean, full_matrices=False)
+        real = spread > 1e-8 * spread[0]
+        whiten, restore = axes[real].T / spread[real], axes[real] * spread[real, None]
+        hospitals = np.array([X[sites == site].mean(axis=0) for site in np.unique(sites)]) - self.mean
+        basis = scipy.linalg.orth((hospitals @ whiten).T, rcond=1e-8)
+        self.erased = whiten @ basis @ basis.T @ restore
         return self
 
     def transform(self, X: np.ndarray) -> np.ndarray:
-        return self.eraser(torch.tensor(X)).numpy()
+        return X - (X - self.mean) @ self.erased
 
 
 if __name__ == "__main__":

@@ -76,6 +76,16 @@ def test_probes_and_robustness_match_references(cohort):
     np.testing.assert_array_equal(scoring.neighbour_kinds(rows, 5), counts)
 
 
+def test_the_approximate_probe_is_close_to_the_exact_one(cohort, monkeypatch):
+    X, y, sites, patients = cohort.rows()
+    arguments = X[:, :24], sites, group_folds(y, patients, 3, 0)[0]
+    exact = scoring.linear_probe(*arguments)
+    monkeypatch.setattr(scoring, "_EXACT_WIDTH", 0)
+    monkeypatch.setattr(scoring, "_EXACT_VALUES", 0)
+    monkeypatch.delattr(scoring.svm, "one_vs_rest")
+    assert np.mean(scoring.linear_probe(*arguments) == exact) > 0.97
+
+
 def test_probes_never_use_the_slides_that_a_method_saw(result, cohort):
     X, _, sites, _ = cohort.rows()
     (eraser := Eraser()).fit(X := scale(X), None, sites)
@@ -105,6 +115,13 @@ def test_the_page_leads_with_the_verdict_and_keeps_text_as_text(result):
     assert html.escape("<b>$pipe_$") in page
     assert "http" not in page.replace("base64,", "").split("<img")[0]
     assert html.escape(page) in result._repr_html_()
+
+
+def test_two_hospitals_can_be_audited(quick):
+    cohort = make_cohort(120, n_sites=2)
+    result = audit(cohort.X, cohort.y, cohort.sites, cohort.groups, selector=quick, n_folds=2)
+    assert result.summary.at["projector", "unseen_f1"] > 0.6
+    assert "left only one" in result.notes[0]
 
 
 def test_noise_beats_nothing(data, quick):

@@ -63,3 +63,16 @@ def test_a_killed_search_resumes_to_the_same_selection(files, run, tmp_path):
 def test_help_loads_nothing_heavy():
     script = "import sys, biasselect.cli as c; c.build_parser(); print({'numpy', 'torch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the user's cache folder is found differently")
+@pytest.mark.parametrize(("user_cache", "hits"), [("cache", ["0", "1"]), ("__pycache__/blocked", ["0"])])
+def test_kernels_work_from_a_read_only_install(tmp_path, user_cache, hits):
+    (tmp_path / "__pycache__").touch()  # a file in the folder's place stops even root from writing there
+    script = (
+        "from biasselect.compiled import kernel\n@kernel\ndef one(): return 1\none()\nprint(len(one.stats.cache_hits))"
+    )
+    (tmp_path / "script.py").write_text(script)
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path / user_cache), "NUMBA_CACHE_DIR": ""}
+    command = [sys.executable, tmp_path / "script.py"]
+    assert [subprocess.check_output(command, env=environment, text=True).strip() for _ in hits] == hits
