@@ -11,6 +11,9 @@ from dior.io.atomic import atomic_path
 from dior.io.errors import InputError
 
 FORMAT_VERSION = 1
+# Lightning's own weights_only skips the callbacks, and would lose averaged weights.
+MODEL_ONLY = "model only"
+MODEL_KEYS = ("state_dict", "hyper_parameters", "dior", "epoch", "global_step", "pytorch-lightning_version")
 
 
 def read_checkpoint(path: str | Path) -> dict[str, Any]:
@@ -37,4 +40,6 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     """Lightning saves by way of the system's temporary folder, and says nothing when it may not write."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
+        if storage_options == MODEL_ONLY:
+            checkpoint = {key: checkpoint[key] for key in MODEL_KEYS}
         write_checkpoint(checkpoint, path)

@@ -8,6 +8,7 @@ import pandas as pd
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
+from dior.checkpoint import MODEL_ONLY
 from dior.io.atomic import PARTIAL, write_text
 from dior.io.console import console
 from dior.io.errors import InputError
@@ -54,7 +55,7 @@ class RunFolder(Checkpoint):
         score = [-math.inf if math.isnan(kappa) else kappa, -metrics.get("val_log_loss", math.inf)]
         if self.best is None or score >= self.best:
             self.best = score
-            trainer.save_checkpoint(self.folder / "best.ckpt", weights_only=True)
+            trainer.save_checkpoint(self.folder / "best.ckpt", weights_only=False, storage_options=MODEL_ONLY)
         if trainer.is_global_zero:
             write_table(pd.DataFrame(self.history), self.folder / "metrics.csv")
             shown = (f"{name} {metrics[name]:.3f}" for name in ("train_loss", "val_kappa", "val_f1") if name in metrics)

@@ -132,6 +132,14 @@ def test_a_run_is_extended_with_its_own_split(fit_command, patches, tmp_path):
     assert (run / "split.csv").read_text() == split
 
 
+def test_the_best_checkpoint_holds_the_averaged_weights(fit_command, tmp_path):
+    main(fit_command(tmp_path, "--trainer.callbacks+=EMAWeightAveraging"))
+    best, last = (torch.load(tmp_path / name) for name in ("best.ckpt", "last.ckpt"))
+    name = "model.differential.weight"
+    assert torch.equal(best["state_dict"][name], last["state_dict"][name])
+    assert not torch.equal(best["state_dict"][name], last["current_model_state"][name])
+
+
 def test_early_stopping(fit_command, tmp_path):
     main(
         fit_command(
