@@ -22,7 +22,7 @@ from biasselect.splits import group_folds
 from biasselect.synthetic import make_cohort
 from biasselect.variation import cross_and_flip, spread_start, uniform_start
 
-SEARCH_EVALUATIONS = 2_000
+SEARCH_EVALUATIONS, SEEDS = 1_200, (0, 1, 2)
 PAPER_EVALUATIONS = 512_000
 BASELINE_SECONDS = 600
 PLAIN = "scikit-learn kNN + LinearSVC"
@@ -40,7 +40,7 @@ def load(options: Options) -> tuple[str, baseline.Data]:
     return name, tuple(part[rows] for rows in (train, val) for part in (scale(X), labels, sites))
 
 
-def search(data: baseline.Data, start: np.ndarray, evaluations: int, tried: list | None = None) -> Front:
+def search(data: baseline.Data, start: np.ndarray, evaluations: int, tried: list | None = None, seed: int = 0) -> Front:
     objectives = Objectives(*data, n_jobs=1)
 
     def evaluate(masks: np.ndarray) -> np.ndarray:
@@ -48,7 +48,7 @@ def search(data: baseline.Data, start: np.ndarray, evaluations: int, tried: list
             tried.extend(masks)
         return objectives.evaluate(masks)
 
-    return evolve(ScoreMemory(evaluate), start, cross_and_flip, evaluations, np.random.default_rng(0))[0]
+    return evolve(ScoreMemory(evaluate), start, cross_and_flip, evaluations, np.random.default_rng(seed))[0]
 
 
 def evaluation_line(work: str, data: baseline.Data, masks: np.ndarray) -> Line:
@@ -76,12 +76,19 @@ def usual_lines(name: str, data: baseline.Data, start: np.ndarray) -> Iterator[L
     np.testing.assert_array_equal(single, double)
     yield Line(f"`Objectives.evaluate` on two cores, 5,000 masks, {name}", "one core", one, two, "identical")
 
-    theirs, scores = cpu_timed(lambda: baseline.search(data, start, SEARCH_EVALUATIONS))
-    ours, front = cpu_timed(lambda: search(data, start, SEARCH_EVALUATIONS))
-    volumes = hypervolume(front.scores), hypervolume(scores)
-    np.testing.assert_allclose(*volumes, atol=0.1)
-    work = f"Paper search, {SEARCH_EVALUATIONS:,} evaluations from one start, {name}"
-    yield Line(work, "pymoo + scikit-learn, cached", theirs, ours, "hypervolume {:.3f} against {:.3f}".format(*volumes))
+    yield search_line(name, data, start)
+
+
+def search_line(name: str, data: baseline.Data, start: np.ndarray) -> Line:
+    """Several seeds, because the two searches take different paths, and a path through wide subsets costs more."""
+    theirs, tried = cpu_timed(lambda: [baseline.search(data, start, SEARCH_EVALUATIONS, seed=seed) for seed in SEEDS])
+    ours, fronts = cpu_timed(lambda: [search(data, start, SEARCH_EVALUATIONS, seed=seed) for seed in SEEDS])
+    volumes = np.mean([hypervolume(front.scores) for front in fronts]), np.mean([hypervolume(one) for one in tried])
+    np.testing.assert_allclose(*volumes, atol=0.05)
+    work = f"Paper search, {len(SEEDS)} seeds of {SEARCH_EVALUATIONS:,} evaluations from one start, {name}"
+    return Line(
+        work, "pymoo + scikit-learn, cached", theirs, ours, "hypervolume {:.3f} against {:.3f}".format(*volumes)
+    )
 
 
 def hypervolume_line(name: str, data: baseline.Data, start: np.ndarray) -> Line:

@@ -47,12 +47,12 @@ class Selection(Problem):
         out["F"] = as_costs(np.array([self.cache[mask.tobytes()] for mask in masks]))
 
 
-def search(data: Data, start: np.ndarray, evaluations: int, seconds: float = np.inf) -> np.ndarray:
+def search(data: Data, start: np.ndarray, evaluations: int, seconds: float = np.inf, seed: int = 0) -> np.ndarray:
     """The scores of every mask tried."""
     problem = Selection(data, seconds)
     algorithm = NSGA3(
         reference_directions(), len(start), start, crossover=SinglePointCrossover(), mutation=BitflipMutation()
     )
     with warnings.catch_warnings(), suppress(OutOfTimeError):
-        minimize(problem, algorithm, ("n_eval", evaluations), seed=0)
+        minimize(problem, algorithm, ("n_eval", evaluations), seed=seed)
     return np.array(list(problem.cache.values())[1:])
