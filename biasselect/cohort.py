@@ -1,6 +1,7 @@
 """A cohort on disk: features, joined to a table of labels."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -78,6 +79,9 @@ def load_cohort(
         if ids is None:
             raise InputError(f"{labels}: no column named 'slide' to read the barcodes from. Add one.")
         table[["patient", "site"]] = parse_barcodes(ids, institutions)[["patient", "site"]].to_numpy()
+    if "patient" not in table and ids is not None:
+        with suppress(InputError):  # TCGA barcodes name the patient, asked or not
+            table["patient"] = parse_barcodes(ids)["patient"].to_numpy()
     if "patient" not in table:
         notes.append(f"{labels} has no 'patient' column, so each slide is taken as a patient of its own.")
     return Cohort(replace(read, values=read.values[match.rows], ids=ids), table, notes)

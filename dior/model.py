@@ -94,8 +94,11 @@ class DiorViT(nn.Module):
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """(B, H, W, 3) bytes as the (B, 3, H, W) input of `forward`, in channels-last memory."""
-        mean, std = 255 * torch.tensor([self.mean, self.std]).to(pixels.device, non_blocking=True)
-        return (pixels - mean).div_(std).permute(0, 3, 1, 2).to(self.differential.weight.dtype)
+        # Whole rows of constants, because a broadcast over three values does not vectorise.
+        constants = 255 * torch.tensor([self.mean, self.std]).repeat(1, pixels.shape[2])
+        mean, std = constants.to(pixels.device, non_blocking=True)
+        images = pixels.flatten(2).to(torch.float32, copy=True).sub_(mean).div_(std).view(pixels.shape)
+        return images.permute(0, 3, 1, 2).to(self.differential.weight.dtype)
 
     @torch.no_grad()
     def _trial_width(self) -> int:

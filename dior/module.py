@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from dior.architecture import build_model, describe_architecture
 from dior.callbacks import ScoreOffset, Tally
 from dior.checkpoint import FORMAT_VERSION, read_checkpoint
-from dior.convolution import use_matrix_products
 from dior.data.grades import stated_order
 from dior.data.provenance import Hashes
 from dior.data.samples import Batch
@@ -189,8 +188,6 @@ class DiorModule(LightningModule):
             self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
             if self.hparams["compile"] and not self.hparams["freeze"]:
                 self.model.backbone.compile()
-            elif self.trainer.strategy.root_device.type == "cpu":
-                use_matrix_products(self.model.backbone)
 
     def configure_callbacks(self) -> list[Callback]:
         return [ScoreOffset(), Tally()]

@@ -28,8 +28,7 @@ SPLITS = {
     **dict.fromkeys(("calibration", "calib", "cal"), "calibration"),
     "unused": "unused",
 }
-# Overlooking "Patient ID" would split by image and flatter every figure. Failing a patient, the slide groups rows.
-PATIENT_HEADERS = (r"(patient|subject)[ _.-]?(id|no|number|code)?|pid", r"case[ _.-]?(id)?", r"(slide|wsi)[ _.-]?(id)?")
+SLIDE_HEADER = r"(slide|wsi)[ _.-]?(id)?"
 
 
 def list_images(source: Source, columns: Mapping[str, str] | None = None) -> pd.DataFrame:
@@ -70,10 +69,9 @@ def _from_table(source: Source, key: str, columns: Mapping[str, str] | None, req
     location, known = table_name(source), [key, *LABELS]
     table = read_table(source, required, [name for name in known if name not in required], columns)
     table = table.loc[:, (table != "").any()]
-    for pattern in PATIENT_HEADERS:
-        alike = [name for name in table if re.fullmatch(pattern, spelling_key(name))]
-        if alike and "patient" not in table:
-            table = table.assign(patient=table[alike[0]])
+    slides = [name for name in table if re.fullmatch(SLIDE_HEADER, spelling_key(name)) and name != key]
+    if slides and "patient" not in table:  # a slide's patches at least stay together
+        table = table.assign(patient=table[slides[0]])
     table = table[[name for name in known if name in table]].copy()
     for name in table.columns.intersection(LABELS):
         require_filled(table, name, location)

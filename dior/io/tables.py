@@ -17,6 +17,8 @@ from dior.io.grid import HEAD_ROWS, frame_grid, read_grids
 # A spreadsheet runs a cell that starts like this; a leading apostrophe keeps it text.
 FORMULA = r"(?:[=@\t\r]|[+-](?![\d.]+$))"
 TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2013\u2014\u2212", "''\"\"----")  # curly quotes, dashes
+# Overlooking a "Patient ID" column would let patients straddle splits, and flatter every figure.
+PATIENT_HEADERS = (r"(patient|subject)[ _.-]?(id|no|number|code)?|pid", r"case[ _.-]?(id|no|number)?")
 WRITABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
 
 
@@ -52,6 +54,9 @@ def read_table(
     table = _below_header(grid, start, path)
 
     keys = [spelling_key(name) for name in table.columns]
+    if wanted.get("patient") == "patient" and "patient" not in keys:
+        alike = [key for pattern in PATIENT_HEADERS for key in keys if re.fullmatch(pattern, key)]
+        wanted["patient"] = next((key for key in alike if key not in wanted.values()), "patient")
     if repeated := [key for key in wanted.values() if keys.count(key) > 1]:
         raise InputError(f"{path}: the header has {repeated[0]!r} twice. Rename or remove one.")
     found = {name: table.iloc[:, keys.index(key)] for name, key in wanted.items() if key in keys}
@@ -119,11 +124,15 @@ def require_unique(table: pd.DataFrame, column: str, path: str | Path) -> None:
 
 
 def unify_spelling(labels: pd.Series) -> pd.Series:
-    """Give labels that differ only in case or spacing their most common spelling."""
+    """Give labels that differ only in case, in spacing or as 3 and 3.0 do their most common spelling."""
+
+    def key(label: str) -> str:
+        return re.sub(r"^(\d+)\.0$", r"\1", spelling_key(label))
+
     counts, spelling = Counter(labels), dict[str, str]()
     for label, _ in counts.most_common():
-        spelling.setdefault(spelling_key(label), " ".join(label.split()))
-    return labels.map({label: spelling[spelling_key(label)] for label in counts})
+        spelling.setdefault(key(label), " ".join(label.split()))
+    return labels.map({label: spelling[key(label)] for label in counts})
 
 
 def read_numbers(table: pd.DataFrame, path: str | Path) -> NDArray[np.float64]:

@@ -18,6 +18,13 @@ def test_ids_stay_text_and_spellings_merge(tmp_path):
     assert cohort.groups.tolist() == ["1e5", "1e5", "NA"]
 
 
+def test_patients_are_found_under_another_heading_and_in_barcodes(tmp_path):
+    cohort = load(tmp_path, "Case ID,site,label\np,a,1\np,b,1.0\nq,b,2\n")
+    assert (cohort.groups.tolist(), cohort.y.tolist()) == (["p", "p", "q"], ["1", "1", "2"])
+    text = "slide,site,label\nTCGA-05-4244-01Z-00-DX1,a,x\nTCGA-05-4244-01Z-00-DX2,a,x\nTCGA-NA-A4QV,b,y\n"
+    assert load(tmp_path, text).groups.tolist() == ["TCGA-05-4244", "TCGA-05-4244", "TCGA-NA-A4QV"]
+
+
 def test_a_missing_patient_column_is_reported(tmp_path):
     assert "no 'patient' column" in load(tmp_path, "site,label\na,x\nb,y\nb,x\n").notes[0]
 

@@ -54,6 +54,9 @@ def test_a_reduced_jpeg_decode_is_close_to_the_full_one(tmp_path):
     Image.fromarray(RGB).resize((700, 500), Image.Resampling.BICUBIC).save(tmp_path / "a.jpg", quality=95)
     quick, full = read_image(tmp_path / "a.jpg", 96), read_image(Image.open(tmp_path / "a.jpg"), 96)
     assert quick.shape == (96, 96, 3) and np.abs(quick.astype(int) - full).mean() < 1.5
+    (tmp_path / "a.jpg").write_bytes((tmp_path / "a.jpg").read_bytes()[:-2000])
+    with pytest.raises(InputError, match="truncated"):
+        read_image(tmp_path / "a.jpg", 96)
 
 
 @pytest.mark.parametrize("array", [np.zeros((3, 8, 8), np.uint8), RGB.astype(float), np.full((4, 4), np.nan)])
