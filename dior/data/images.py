@@ -46,6 +46,8 @@ def read_image(image: ImageLike, size: int | None = None) -> Pixels:
         raise InputError(f"Can't read a {type(image).__name__} as an image. Give a path, a NumPy array or a PIL image.")
     if size is None or pixels.shape[:2] == (size, size):
         return pixels
+    while min(pixels.shape[:2]) >= 2 * size:  # as a JPEG's reduced decode does, so that arrays and files agree
+        pixels = np.asarray(cv2.resize(pixels, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA))
     method = cv2.INTER_AREA if min(pixels.shape[:2]) >= size else cv2.INTER_CUBIC
     return np.asarray(cv2.resize(pixels, (size, size), interpolation=method))
 
