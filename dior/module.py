@@ -167,7 +167,7 @@ class DiorModule(LightningModule):
     def infer(self, inputs: Tensor, encoder: Encoder, flips: bool = False) -> Tensor:
         """(B, grades + 1) outputs for the decoder, on the CPU."""
         views = [inputs.flip(axes) for axes in FLIPS] if flips and inputs.dtype == torch.uint8 else [inputs]
-        outputs = [self.model.heads(encoder(view).to(self.device, self.dtype)) for view in views]
+        outputs = [self.model.heads(encoder(view).to(self.model.differential.weight)) for view in views]
         return torch.stack([torch.column_stack(output) for output in outputs]).float().mean(dim=0).cpu()
 
     def inference(self, total: int | None = None) -> Encoder:
