@@ -1,6 +1,7 @@
 """`dior fit` and `dior cross-validate`, on LightningCLI."""
 
 import argparse
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from dior.module import DiorModule
 from dior.run import MARKER, RunFolder, earlier_config
 
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parents[1] / "presets").glob("*.yaml"))}
+DEFAULT_FOLDS = 5
 TRAINER_DEFAULTS = {
     "default_root_dir": "runs/dior",
     "max_epochs": 50,
@@ -33,7 +35,8 @@ TRAINER_DEFAULTS = {
 class FitCLI(LightningCLI):
     """Builds the data, the model and the trainer, set to start a run or to resume the one in its folder."""
 
-    def __init__(self, argv: list[str], command: str = "fit") -> None:
+    def __init__(self, argv: list[str], fold: int | None = None) -> None:
+        self.fold, command = fold, "fit" if fold is None else "cross-validate"
         self.resume_from: Path | None = None
         self.finished = False
         super().__init__(
@@ -65,6 +68,12 @@ class FitCLI(LightningCLI):
             config[key] = config[key] and str(Path(config[key]).absolute())
         asked, config.ckpt_path, config.preset = config.ckpt_path, None, None
         self.folder = Path(asked).parent if asked else Path(config.trainer.default_root_dir)
+        if self.fold is not None:
+            if asked:
+                raise InputError("To resume a cross-validation, repeat its command without --ckpt_path.")
+            self.folder /= f"fold_{self.fold}"
+            config.data.fold, config.data.folds = self.fold, config.data.folds or DEFAULT_FOLDS
+        self.folds = config.data.folds
         config.trainer.default_root_dir = str(self.folder)
         self.config_text = self.parser.dump(config, skip_unset=False)
         if (earlier := earlier_config(self.folder)) is None:
@@ -121,15 +130,10 @@ def fit(argv: list[str]) -> None:
 @quiet_lightning()
 def cross_validate(argv: list[str]) -> None:
     """Fit and test each fold in a folder of its own, then report on all the out-of-fold predictions."""
-    ours = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    ours.add_argument("--trainer.default_root_dir", dest="root", type=Path, default="runs/folds")
-    ours.add_argument("--data.folds", dest="folds", type=int, default=5)
-    options, rest = ours.parse_known_args(argv)
     rows, predictions = [], []
-    for fold in range(max(options.folds, 1)):
-        folder = options.root / f"fold_{fold}"
-        this = [f"--data.folds={options.folds}", f"--data.fold={fold}", f"--trainer.default_root_dir={folder}"]
-        cli = FitCLI([*rest, *this], "cross-validate")
+    for fold in count():
+        cli = FitCLI(argv, fold)
+        folder = cli.folder
         if not cli.finished:
             cli.run_fit()
         module = DiorModule.load(folder / "best.ckpt")
@@ -139,8 +143,10 @@ def cross_validate(argv: list[str]) -> None:
         cli.trainer.test(module, data, verbose=False)
         rows.append(data.rows.assign(fold=fold))
         predictions.append(module.predictions)
+        if fold + 1 == cli.folds:
+            break
     if cli.trainer.is_global_zero:
-        show(Evaluation(pd.concat(rows), pd.concat(predictions), module.grades), options.root)
+        show(Evaluation(pd.concat(rows), pd.concat(predictions), module.grades), folder.parent)
 
 
 def _with_configs(argv: list[str]) -> list[str]:

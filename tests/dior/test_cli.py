@@ -193,6 +193,9 @@ def test_every_shipped_config_trains_in_miniature(config, fit_command, tmp_path)
 
 def test_cross_validation_tests_each_row_once_away_from_its_site(fit_command, tmp_path):
     main(["cross-validate", *fit_command(tmp_path, "--data.folds=3", "--data.fold_by=site")[1:]])
+    first = (tmp_path / "predictions.csv").read_text()
+    main(["cross-validate", *fit_command(tmp_path, "--data.folds=3", "--data.fold_by=site")[1:]])
+    assert (tmp_path / "predictions.csv").read_text() == first
     rows = pd.read_csv(tmp_path / "predictions.csv")
     assert rows["path"].nunique() == len(rows) == 96
     for fold, tested in rows.groupby("fold"):
