@@ -7,6 +7,7 @@ from sklearn.model_selection import check_cv
 
 from biasselect.inputs import Rows
 from dior.io.errors import InputError
+from dior.io.folds import deal_groups
 
 Split = tuple[np.ndarray, np.ndarray]
 
@@ -21,11 +22,8 @@ def group_folds(labels: np.ndarray, groups: np.ndarray, n_folds: int, seed: int)
     np.add.at(shares, (group_of_row, labels), 1 / np.bincount(labels)[labels])
     sizes = np.bincount(group_of_row)
     order = np.random.default_rng(seed).permutation(len(shares))
-    held, fold_of_group = np.zeros((n_folds, shares.shape[1])), np.empty(len(shares), int)
-    for group in order[np.argsort(-sizes[order], kind="stable")]:
-        fold = np.lexsort([held.sum(axis=1), held @ shares[group]])[0]
-        fold_of_group[group] = fold
-        held[fold] += shares[group]
+    order, fold_of_group = order[np.argsort(-sizes[order], kind="stable")], np.empty(len(shares), int)
+    fold_of_group[order] = deal_groups(shares[order], n_folds)
     folds = fold_of_group[group_of_row]
     if len(used := np.unique(folds)) < 2:
         raise InputError("All slides belong to one patient or hospital, so none can be held out.")

@@ -7,6 +7,7 @@ import pandas as pd
 
 from dior.data.manifest import patients_of
 from dior.io.errors import InputError, some
+from dior.io.folds import deal_groups
 
 
 def assign_splits(
@@ -44,14 +45,9 @@ def assign_folds(
     if by == "patient":
         return _deal(table, seed)["turn"] % folds
     require_separate_patients(table, source, across="site")
-    # Largest site first, each to the fold that holds least of the grades it brings.
-    counts = pd.crosstab(table["site"], table["rank"], normalize="columns").sample(frac=1, random_state=seed)
-    held, fold_of = np.zeros((folds, counts.shape[1])), {}
-    for site in counts.sum(axis=1).sort_values(ascending=False, kind="stable").index:
-        shares = counts.loc[site].to_numpy()
-        fold_of[site] = np.lexsort((held.sum(axis=1), held @ shares))[0]
-        held[fold_of[site]] += shares
-    return table["site"].map(fold_of)
+    shares = pd.crosstab(table["site"], table["rank"], normalize="columns").sample(frac=1, random_state=seed)
+    largest_first = shares.sum(axis=1).sort_values(ascending=False, kind="stable").index
+    return table["site"].map(pd.Series(deal_groups(shares.loc[largest_first].to_numpy(), folds), largest_first))
 
 
 def require_separate_patients(table: pd.DataFrame, source: object, across: str = "split") -> None:

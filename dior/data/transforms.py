@@ -9,12 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dior.data.images import Pixels
+from dior.data.stains import STAINS
 
 os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")  # or the import asks a server for a newer version
 import albumentations as A
 
-# Optical densities of haematoxylin, eosin and the remainder, a row each (Ruifrok and Johnston 2001).
-STAINS = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
 LEVELS = np.arange(256, dtype=np.float32)
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from dior.io.errors import InputError
 from dior.io.slide_features import require_feature_shape
-from dior.io.tables import read_numbers, read_table, require_filled, require_unique, spelling_key
+from dior.io.tables import FORMULA_GUARD, read_numbers, read_table, require_filled, require_unique, spelling_key
 
 ID_COLUMN = re.compile(r"(slide|wsi|sample|image|file)([ _-]?(id|name))?|id|name|path")
 # Numeric labels read as features would leak the answer into every score.
@@ -42,9 +42,7 @@ def read_feature_table(path: Path) -> tuple[NDArray[np.floating], list[str] | No
     if id_column is None:
         return values, None, names if named else None, attributes
 
-    table = pd.DataFrame(
-        {"slide": table[id_column].fillna("").astype(str).str.replace(r"^'(?=[=@+-])", "", regex=True)}
-    )
+    table = pd.DataFrame({"slide": table[id_column].fillna("").astype(str).str.replace(FORMULA_GUARD, "", regex=True)})
     require_filled(table, "slide", path)
     if id_column == "Slide" and names[0] == "Feature_0":  # Slideflow exports a row for each tile.
         means = pd.DataFrame(values).groupby(table["slide"].to_numpy(), sort=False).mean()

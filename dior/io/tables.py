@@ -16,6 +16,7 @@ from dior.io.grid import HEAD_ROWS, frame_grid, read_grids
 
 # A spreadsheet runs a cell that starts like this; a leading apostrophe keeps it text.
 FORMULA = r"(?:[=@\t\r]|[+-](?![\d.]+$))"
+FORMULA_GUARD = r"^'(?=[=@+-])"
 TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2013\u2014\u2212", "''\"\"----")  # curly quotes, dashes
 # Overlooking a "Patient ID" column would let patients straddle splits, and flatter every figure.
 PATIENT_HEADERS = (r"(patient|subject)[ _.-]?(id|no|number|code)?|pid", r"case[ _.-]?(id|no|number)?")
@@ -63,7 +64,7 @@ def read_table(
     others = table.loc[:, [key not in wanted.values() and key not in wanted for key in keys]]
     table = pd.concat([pd.DataFrame(found, index=table.index), others], axis=1)
     for name in found:
-        table[name] = table[name].str.replace(r"^'(?=[=@+-])", "", regex=True)  # undoes write_table's guard
+        table[name] = table[name].str.replace(FORMULA_GUARD, "", regex=True)
     for name in required:
         require_filled(table, name, path)
     return table

@@ -43,19 +43,17 @@ class Tiling:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        rules = {
-            f"mpp must be a positive number of microns a pixel, not {self.mpp}": 0 < self.mpp < np.inf,
-            f"The tile size must be 8 to {MAX_TILE_SIZE} px, not {self.tile_size}": 8
-            <= self.tile_size
-            <= MAX_TILE_SIZE,
-            f"min_tissue is a share above 0 and up to 1, not {self.min_tissue}": 0 < self.min_tissue <= 1,
-            f"sampling is one of {SAMPLINGS}, not {self.sampling!r}": self.sampling in SAMPLINGS,
-            f"max_tiles must be at least 1, not {self.max_tiles}": self.max_tiles is None or self.max_tiles > 0,
-            "Sampling 'all' takes no max_tiles, and 'random' needs it": (self.sampling == "all")
-            == (not self.max_tiles),
-            f"The seed must not be negative, as {self.seed} is": self.seed >= 0,
-        }
-        for rule, holds in rules.items():
+        size, limit = self.tile_size, self.max_tiles
+        rules = [
+            (0 < self.mpp < np.inf, f"mpp must be a positive number of microns a pixel, not {self.mpp}"),
+            (8 <= size <= MAX_TILE_SIZE, f"The tile size must be 8 to {MAX_TILE_SIZE} px, not {size}"),
+            (0 < self.min_tissue <= 1, f"min_tissue is a share above 0 and up to 1, not {self.min_tissue}"),
+            (self.sampling in SAMPLINGS, f"sampling is one of {SAMPLINGS}, not {self.sampling!r}"),
+            (limit is None or limit > 0, f"max_tiles must be at least 1, not {limit}"),
+            ((self.sampling == "all") == (not limit), "Sampling 'all' takes no max_tiles, and 'random' needs it"),
+            (self.seed >= 0, f"The seed must not be negative, as {self.seed} is"),
+        ]
+        for holds, rule in rules:
             if not holds:
                 raise InputError(f"{rule}.")
 

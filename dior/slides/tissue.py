@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dior.data.images import Pixels
+from dior.data.stains import STAINS
 
 Mask = NDArray[np.bool_]
 
@@ -20,8 +21,6 @@ GAP_MICRONS = 24
 DUST_MICRONS = 40
 # Colours are judged a strip at a time, to spare memory.
 STRIP_ROWS = 128
-# The optical densities of haematoxylin, eosin and DAB (Ruifrok and Johnston, 2001).
-STAINS = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
 
 
 def find_tissue(thumbnail: Pixels, mpp: float) -> Mask:
