@@ -26,7 +26,7 @@ from dior.io.tables import write_table
 if TYPE_CHECKING:
     from dior.module import DiorModule
 
-ANCHORS = 96  # training images that fix the severity score's offset, to within about 0.03 of a grade
+ANCHORS = 96  # training images that fix the severity score's offset: few, because they are scored every epoch
 
 
 class PatchDataModule(LightningDataModule):
@@ -81,11 +81,8 @@ class PatchDataModule(LightningDataModule):
             raise InputError("batch_size and mpp must be above 0, and views and cache_gb not below it.")
         self.cohort = Cohort(source, features, columns, patient_pattern)
         self.mpp, self.batch_size, self.num_workers = mpp, batch_size, num_workers
-        self.augmentation, self.balanced, self.cache_bytes = (
-            Augmentation(augment, stain),
-            balanced,
-            int(cache_gb * 2**30),
-        )
+        self.augmentation, self.balanced = Augmentation(augment, stain), balanced
+        self.cache_bytes = int(cache_gb * 2**30)
         self.views = views if augment != "none" or stain else min(views, 1)
         self._stated_grades = grades
         self._split_by = (val_fraction, test_fraction), seed, None if folds is None else (fold, folds, fold_by)
