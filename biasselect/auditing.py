@@ -10,7 +10,6 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from biasselect import scoring
-from biasselect.compiled import map_threads, serial_blas
 from biasselect.inputs import Rows, as_rows, encode, require_count
 from biasselect.methods import BASELINES, OURS, represent
 from biasselect.progress import counting
@@ -18,6 +17,7 @@ from biasselect.report import Audit
 from biasselect.selector import BiasSelector
 from biasselect.splits import Split, group_folds
 from biasselect.tcga import are_bare_codes
+from biasselect.threads import map_threads, serial_blas
 from biasselect.verdict import Samples
 from dior.io.errors import InputError
 

@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 
-from biasselect.compiled import map_threads
 from biasselect.effects import SiteSignal, fit_effects, shortlist
 from biasselect.inputs import Rows
 from biasselect.nsga import Front
@@ -11,6 +10,7 @@ from biasselect.objectives import score_masks
 from biasselect.picking import RANDOM_SITE, front_table
 from biasselect.soft_vote import SoftVote
 from biasselect.splits import Split
+from biasselect.threads import map_threads
 from biasselect.variation import at_most, mix_and_swap
 
 SHORTLIST = (64, 128)  # a third of the features, within these bounds

@@ -3,7 +3,7 @@
 import numpy as np
 
 from biasselect.algebra import BLOCK, ROWS, as_panels, first_largest, multiply, padded
-from biasselect.compiled import kernel
+from dior.kernels.compiled import kernel
 
 NEIGHBOURS = 3
 NO_GROUPS = np.empty(0, np.int64)

@@ -10,8 +10,8 @@ from pymoo.algorithms.moo.nsga3 import ReferenceDirectionSurvival
 from pymoo.indicators.hv import HV
 from pymoo.util.ref_dirs.das_dennis import DasDennis
 
-from biasselect.compiled import kernel
 from biasselect.variation import POPULATION, Variation, distinct, keys, offspring
+from dior.kernels.compiled import kernel
 
 HISTORY_POINTS = 100
 

@@ -8,10 +8,11 @@ from joblib import effective_n_jobs
 from numpy.typing import ArrayLike
 
 from biasselect import svm
-from biasselect.compiled import kernel, map_threads
 from biasselect.inputs import as_column, as_matrix, encode
 from biasselect.knn import NEIGHBOURS, nearest_kernel, vote
+from biasselect.threads import map_threads
 from dior.io.errors import InputError
+from dior.kernels.compiled import kernel
 
 
 @kernel

@@ -9,7 +9,6 @@ from sklearn.feature_selection import SelectorMixin
 from sklearn.utils.validation import check_is_fitted
 
 from biasselect.base import SiteAwareEstimator
-from biasselect.compiled import serial_blas
 from biasselect.cross_hospital import CrossHospital
 from biasselect.inputs import Rows, require_count
 from biasselect.memory import ScoreMemory, fingerprint
@@ -18,6 +17,7 @@ from biasselect.paper import PaperProtocol
 from biasselect.picking import pick_row, require_policy
 from biasselect.progress import counting
 from biasselect.splits import Split, group_folds, user_splits
+from biasselect.threads import serial_blas
 from dior.io.errors import InputError
 
 EVALUATIONS = {"default": 2_000, "paper": 512_000}

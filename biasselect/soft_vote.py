@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from biasselect.compiled import kernel
 from biasselect.inputs import Rows
 from biasselect.knn import NEIGHBOURS
 from biasselect.splits import Split
+from dior.kernels.compiled import kernel
 
 MAX_SLIDES = 2_000  # the vote is quadratic in the slides, so a larger cohort is sampled
 JITTER = 0.7

@@ -11,8 +11,8 @@ towards its solution; when the solution has the active rows that it was solved f
 import numpy as np
 
 from biasselect.algebra import BLOCK, ROWS, add_outer_products, as_panels, block_at_least, multiply, padded, solve_ridge
-from biasselect.compiled import kernel
-from biasselect.lanes import LANES, lowest_bit
+from dior.kernels.compiled import kernel
+from dior.kernels.lanes import DOUBLES, lowest_bit
 
 _RIDGE = 0.5  # 1 / 2C
 _DUAL_WIDTH = 64
@@ -84,7 +84,7 @@ def _solve_dual(X: np.ndarray, slack: np.ndarray, signs: np.ndarray, aim: np.nda
     """The ridge regression on the active rows, through their own products: the smaller system when they are few."""
     rows = np.flatnonzero(slack > 0)
     count, active = len(rows), np.empty((len(rows), len(aim)))
-    system, multipliers = padded(count + ROWS, count + 1, LANES), np.empty(count)
+    system, multipliers = padded(count + ROWS, count + 1, DOUBLES), np.empty(count)
     for r in range(count):
         system[r, count] = signs[rows[r]]
         for f in range(len(aim)):
@@ -93,7 +93,7 @@ def _solve_dual(X: np.ndarray, slack: np.ndarray, signs: np.ndarray, aim: np.nda
     for r in range(count):
         for other in range(count):
             system[r, other] = products[r, other]
-    solve_ridge(system, count, _RIDGE, padded(2 * len(system), count + 1, LANES), multipliers)
+    solve_ridge(system, count, _RIDGE, padded(2 * len(system), count + 1, DOUBLES), multipliers)
     aim[:] = 0.0
     for r in range(count):
         for f in range(len(aim)):
@@ -134,20 +134,20 @@ def _with_ones(features: np.ndarray) -> np.ndarray:
 def one_vs_rest(features: np.ndarray, classes: np.ndarray, n_classes: int) -> np.ndarray:
     """Weights (n_classes, d + 1), the intercept last, for transposed features (d, n)."""
     p, n = len(features) + 1, features.shape[1]
-    columns, X, moments = _with_ones(features), padded(n, p + 1, LANES), np.zeros((n_classes + 1, p))
+    columns, X, moments = _with_ones(features), padded(n, p + 1, DOUBLES), np.zeros((n_classes + 1, p))
     for i in range(n):
         for f in range(p):
             X[i, f] = columns[f, i]
             moments[np.uint64(classes[i]), f] += 2 * columns[f, i]
             moments[n_classes, f] -= columns[f, i]
-    everything, work = padded(p + ROWS, p + 1, LANES), padded(2 * (p + ROWS), p + 1, LANES)
+    everything, work = padded(p + ROWS, p + 1, DOUBLES), padded(2 * (p + ROWS), p + 1, DOUBLES)
     panels, rows, weights = as_panels(columns), np.arange(n).astype(np.uint64), np.empty((n_classes, p))
     tall = 2 * p < n  # otherwise the difference of class means is the cheaper start
     add_outer_products(everything, X, rows, n if tall else 0, 1.0, p)
 
     # ROWS classes are solved side by side, one in each slot. Past n the signs are 0, and so the slacks.
     slack, outputs, signs = padded(ROWS, n, BLOCK), padded(ROWS, n, BLOCK), padded(ROWS, n, BLOCK)
-    systems = padded(ROWS * len(everything), p + 1, LANES).reshape(ROWS, *everything.shape)
+    systems = padded(ROWS * len(everything), p + 1, DOUBLES).reshape(ROWS, *everything.shape)
     aims, held = np.zeros((ROWS, p)), np.zeros((ROWS, slack.shape[1] // BLOCK), np.int64)
     solving, steps, started, finished = np.full(ROWS, -1), np.zeros(ROWS, np.int64), 0, 0
     while finished < n_classes:

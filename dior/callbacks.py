@@ -29,7 +29,7 @@ class ScoreOffset(Callback):
 
     @torch.no_grad()
     def _fit(self, trainer: Any, module: Any) -> None:
-        with trainer.precision_plugin.forward_context():
+        with trainer.precision_plugin.forward_context(), module.convolutions():
             gaps = [
                 ranks - module.infer(inputs.to(module.device), module.features)[:, -1]
                 for inputs, ranks, _ in trainer.datamodule.anchor_dataloader()

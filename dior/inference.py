@@ -4,7 +4,7 @@ import copy
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from dior.io.console import console
 CPU_PIXELS = 4 * 224 * 224
 FOLDED_PIXELS = 2 * 224 * 224
 # Copying a model, folding it and loading its kernels takes as long as it saves on this many images.
-PREPARE_FROM_IMAGES = 32
+PREPARE_FROM_IMAGES = 64
 # Compiling takes a minute or two, and saves about a sixth of a CNN's time on a CPU.
 COMPILE_FROM_SECONDS = {"cpu": 1200.0, "cuda": 300.0}
 
@@ -48,6 +48,7 @@ class Runner:
         gains = any(issubclass(kind, nn.BatchNorm2d) for kind in kinds) and not self._may_fold
         self._may_compile = gains if on_cpu else self.device.type == "cuda"
         self._threads: ThreadPoolExecutor | None = None
+        self._convolutions: Callable[[], AbstractContextManager[Any]] = nullcontext
         self._compiled_shape: torch.Size | None = None
         self._done = 0
 
@@ -74,7 +75,9 @@ class Runner:
         forward = self._forward if images.shape == self._compiled_shape else self._model
         with torch.no_grad(), torch.autocast("cuda", torch.float16, enabled=self.device.type == "cuda"):
             inputs = torch.addcmul(self._shift, images.to(self.device).float(), self._scale).permute(0, 3, 1, 2)
-            return tree_map(lambda output: output.float().cpu(), forward(inputs))
+            with self._convolutions():
+                outputs = forward(inputs)
+            return tree_map(lambda output: output.float().cpu(), outputs)
 
     def _run_side_by_side(self, threads: ThreadPoolExecutor, parts: Sequence[Tensor]) -> list[Any]:
         """A core for each part, since the folded layers are too small to share among cores."""
@@ -97,6 +100,11 @@ class Runner:
 
             if fold_densenets(self._model):
                 self._threads = ThreadPoolExecutor(torch.get_num_threads(), initializer=_use_one_core)
+                return
+        from dior.convolution import convolutions_for
+
+        self._convolutions = convolutions_for(self._model)
+        self._may_compile &= self._convolutions is nullcontext
 
     def _compile(self, example: Tensor) -> None:
         self._may_compile = False

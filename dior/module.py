@@ -1,6 +1,7 @@
 """The LightningModule."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -116,6 +117,7 @@ class DiorModule(LightningModule):
         self.patch_size: int | None = None
         self.predictions = pd.DataFrame()  # of the latest evaluation, one row a sample on every process
         self._untrained = start is None
+        self.convolutions: Callable[[], AbstractContextManager[Any]] = nullcontext
 
     @classmethod
     def load(cls, path: str | Path, backbone: nn.Module | None = None, flips: bool | None = None) -> Self:
@@ -209,6 +211,10 @@ class DiorModule(LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": schedule}
 
     def on_fit_start(self) -> None:
+        if not self.hparams["compile"]:
+            from dior.convolution import convolutions_for  # numba is slow to import, and only fitting needs it here
+
+            self.convolutions = convolutions_for(self.model.backbone)
         weights = self.hparams["class_weights"]
         if weights == "balanced":
             ranks = self._data.table.query("split == 'train'")["rank"]
@@ -235,8 +241,10 @@ class DiorModule(LightningModule):
 
     def training_step(self, batch: Batch, index: int) -> Tensor:
         inputs, ranks, _ = batch
+        with self.convolutions():
+            outputs = self(inputs)
         # Each process computes the loss of the global batch, so pairs and class weights span all of them.
-        whole = gather_batch(torch.column_stack([*self(inputs), ranks.float()]))
+        whole = gather_batch(torch.column_stack([*outputs, ranks.float()]))
         loss = self.criterion(whole[:, :-2], whole[:, -2], whole[:, -1].long())
         self.log("train_loss", loss, on_step=False, on_epoch=True, batch_size=len(whole), prog_bar=True, sync_dist=True)
         if (index % STEPS_BETWEEN_CHECKS == 0 or self.trainer.is_last_batch) and not loss.isfinite():
@@ -247,7 +255,8 @@ class DiorModule(LightningModule):
         return loss
 
     def validation_step(self, batch: Batch, index: int) -> Tensor:
-        return self.infer(batch[0], self.features)
+        with self.convolutions():
+            return self.infer(batch[0], self.features)
 
     def on_test_start(self) -> None:
         self._infer = self.inference(len(self._data.rows) // self.trainer.world_size)

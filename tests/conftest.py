@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import torch
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # no test may download
 
@@ -50,3 +51,12 @@ def refusal(capsys):
         return message
 
     return run
+
+
+@pytest.fixture
+def cores(request):
+    """Gives torch this many threads for one test."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield request.param
+    torch.set_num_threads(before)

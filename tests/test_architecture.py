@@ -18,19 +18,20 @@ def python(code):
     assert result.returncode == 0, result.stderr
 
 
-def test_the_packages_meet_only_in_dior_io():
+def test_the_packages_meet_only_in_io_and_kernels():
     assert not any(name.startswith("biasselect") for name in imports("dior"))
-    assert all(name.startswith(("biasselect", "dior.io")) for name in imports("biasselect") | imports("dior/io"))
+    torch_free = imports("biasselect") | imports("dior/io") | imports("dior/kernels")
+    assert all(name.startswith(("biasselect", "dior.io", "dior.kernels")) for name in torch_free)
 
 
 def test_help_and_biasselect_load_no_torch():
     python("""
 import contextlib, importlib, pkgutil, sys
-import biasselect.cli, dior.cli, dior.io
+import biasselect.cli, dior.cli, dior.io, dior.kernels
 for main, arguments in [(biasselect.cli.main, []), (dior.cli.main, []), (dior.cli.main, ["embed"])]:
     with contextlib.suppress(SystemExit):
         main([*arguments, "--help"])
-for package in (biasselect, dior.io):
+for package in (biasselect, dior.io, dior.kernels):
     for module in pkgutil.iter_modules(package.__path__, package.__name__ + "."):
         if "__main__" not in module.name:
             importlib.import_module(module.name)

@@ -6,9 +6,9 @@ from timm.models.densenet import DenseNet
 from torch import nn
 
 from dior import inference
+from dior.convolution import WinogradConvolutions
 from dior.densenet import FoldedBlock
 from dior.inference import Runner
-from dior.winograd import Scratch, relu_convolve, transform_kernel
 
 MEAN, STD = (0.5, 0.4, 0.6), (0.2, 0.3, 0.25)
 
@@ -23,33 +23,27 @@ def plainly(model, batch):
         return model.eval()(torch.from_numpy(inputs).float().permute(0, 3, 1, 2).contiguous())
 
 
-@pytest.mark.parametrize(("height", "width"), [(1, 1), (7, 7), (8, 13)])
-def test_winograd_is_a_convolution(height, width):
-    maps, bias, kernel = torch.randn(2, height, width, 11), torch.randn(11), torch.randn(5, 11, 3, 3)
-    out = torch.zeros(2, height, width, 9)
-    relu_convolve(maps, bias, transform_kernel(kernel), out, 3, (Scratch(), Scratch()))
-    expected = nn.functional.conv2d((maps + bias).relu().permute(0, 3, 1, 2), kernel, padding=1).permute(0, 2, 3, 1)
-    torch.testing.assert_close(out, nn.functional.pad(expected, (3, 1)), atol=1e-3, rtol=0)
-
-
-@pytest.mark.parametrize("cores", [1, 3])
-def test_a_folded_densenet_is_the_same_function(cores):
-    model = DenseNet(growth_rate=8, block_config=(2, 3), num_classes=0)
+@pytest.mark.parametrize(("cores", "growth", "stem"), [(1, 16, ""), (3, 16, "deep"), (2, 8, "")], indirect=["cores"])
+def test_a_folded_densenet_is_the_same_function(cores, growth, stem):
+    model = DenseNet(growth_rate=growth, block_config=(2, 3), stem_type=stem, num_classes=0)
     for norm in (module for module in model.modules() if isinstance(module, nn.BatchNorm2d)):
         for tensor in (norm.weight, norm.bias, norm.running_mean):
             tensor.data.normal_()
         norm.weight.data[:3] = torch.tensor([0, 1e-9, -1e-30])  # Trained networks have such channels.
-    batch, before = images(33, 108), torch.get_num_threads()
-    torch.set_num_threads(cores)
-    try:
-        runner = Runner(model, MEAN, STD)
-        features = runner(batch)
-        assert torch.get_num_threads() == cores
-    finally:
-        torch.set_num_threads(before)
-    assert isinstance(runner._model.features.denseblock1, FoldedBlock)
+    batch, runner = images(5, 108), Runner(model, MEAN, STD, total=100)
+    features = runner(batch)
+    assert torch.get_num_threads() == cores
+    assert isinstance(runner._model.features.denseblock1, FoldedBlock) == (growth == 16)
     assert model.training and not isinstance(model.features.denseblock1, FoldedBlock)
     torch.testing.assert_close(features, plainly(model, batch), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("cores", [1], indirect=True)
+def test_a_long_job_on_a_resnet_is_the_same_function(cores):
+    model, batch = timm.create_model("resnet10t", num_classes=0), images(5, 72)
+    runner = Runner(model, MEAN, STD, total=100)
+    torch.testing.assert_close(runner(batch), plainly(model, batch), atol=1e-4, rtol=1e-4)
+    assert runner._convolutions is WinogradConvolutions
 
 
 def test_several_outputs_keep_their_order(monkeypatch):
@@ -72,7 +66,7 @@ def test_only_long_jobs_compile_and_they_survive_without_a_compiler(monkeypatch,
         raise RuntimeError("no C++ compiler")
 
     monkeypatch.setattr(torch, "compile", lambda *_, **__: no_compiler)
-    model, batch = timm.create_model("test_resnet", num_classes=0), images(3, 32)
+    model, batch = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4)), images(3, 32)
     expected, runner = plainly(model, batch), Runner(model.train(), MEAN, STD, total)
     for _ in range(4):
         torch.testing.assert_close(runner(batch), expected, atol=1e-4, rtol=1e-4)

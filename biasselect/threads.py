@@ -1,4 +1,4 @@
-"""Compiling kernels with numba, and running them on threads."""
+"""Running kernels on threads."""
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -6,21 +6,9 @@ from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
-import numba
 import scipy.linalg  # noqa: F401  (loads the BLAS that kernels call, so that the controller finds it)
 from joblib import effective_n_jobs
 from threadpoolctl import ThreadpoolController
-
-# Sums may be reordered, which lets them vectorise; infinities keep their meaning.
-_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
-
-
-def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile on first use, and cache beside the source or, from a read-only install, in the user's cache folder."""
-    try:
-        return numba.njit(cache=True, **_OPTIONS)(function)
-    except RuntimeError:  # no folder is writable
-        return numba.njit(**_OPTIONS)(function)
 
 
 @cache

@@ -1,0 +1,1 @@
+"""Compiled arithmetic on NumPy arrays, in numba. It needs no C compiler, and imports no torch."""

@@ -1,0 +1,27 @@
+"""The first half of a DenseNet layer, in one pass over the maps."""
+
+import numpy as np
+
+from dior.kernels.compiled import kernel
+from dior.kernels.lanes import FLOATS
+from dior.kernels.products import Floats, multiply_strip
+
+PIXELS = 48  # at a time, so that they stay in the cache from the clamp to the ReLU
+
+
+@kernel
+def bottleneck(pixels: Floats, lower: Floats, upper: Floats, strips: Floats, bias: Floats, hidden: Floats) -> None:
+    """hidden = relu(clamp(pixels[:, :in], lower, upper) @ weights + bias), for weights cut into (n, in, 16) strips."""
+    clamped = np.empty((PIXELS, len(lower)), np.float32)
+    for start in range(0, len(pixels), PIXELS):
+        inputs, outputs = pixels[start : start + PIXELS], hidden[start : start + PIXELS]
+        for i in range(len(inputs)):
+            for c in range(len(lower)):
+                value = lower[c] if inputs[i, c] < lower[c] else inputs[i, c]
+                clamped[i, c] = upper[c] if value > upper[c] else value
+        for strip in range(len(strips)):
+            multiply_strip(clamped[: len(inputs)], strips[strip], outputs, strip * FLOATS)
+        for i in range(len(outputs)):
+            for c in range(len(bias)):
+                value = outputs[i, c] + bias[c]
+                outputs[i, c] = np.float32(0) if value < 0 else value
