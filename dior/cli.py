@@ -1,10 +1,15 @@
 """The `dior` command. It loads nothing heavy until it knows what is asked."""
 
 import argparse
+import atexit
+import gc
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from pathlib import Path
 
+from dior.commands.options import OPTIONS
 from dior.io.console import user_errors
 
 COMMANDS = {
@@ -28,5 +33,21 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name, (_, summary) in COMMANDS.items():
         commands.add_parser(name, help=summary, add_help=False)
     command = parser.parse_args(arguments[:1]).command
+    if command in OPTIONS and {"-h", "--help"} & set(arguments):
+        from dior.commands.help import help_text
+
+        print(help_text(command, COMMANDS[command][1]), end="")
+        parser.exit()
+    if argv is None:
+        _tune_process()
     with user_errors():
         getattr(import_module(COMMANDS[command][0]), command.replace("-", "_"))(arguments[1:])
+
+
+def _tune_process() -> None:
+    """Settings for a process that is the command's own, which a library may not make in its caller's."""
+    # Imports make a million lasting objects. Searching them for garbage, as they grow and at exit, takes two seconds.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch's large tensors then cause few page faults

@@ -52,7 +52,7 @@ class DiorModule(LightningModule):
         init_from: A checkpoint to start from. It supplies the architecture; its grades may differ.
         freeze: Train only what follows the backbone.
         frozen_blocks: Freeze the backbone's stem and this many blocks.
-        loss: The ordinal loss.
+        loss: The ordinal loss: "nad", "mse", "mae", "mse+ce", "mae+ce" or "none".
         loss_weight: Its weight, the paper's λ.
         pairs: Learn the differences of pairs. With False each score regresses its own grade.
         class_weights: Weights of the grades in the cross-entropy, or "balanced" for inverse frequencies.

@@ -28,7 +28,8 @@ def test_help_and_biasselect_load_no_torch():
     python("""
 import contextlib, importlib, pkgutil, sys
 import biasselect.cli, dior.cli, dior.io, dior.kernels
-for main, arguments in [(biasselect.cli.main, []), (dior.cli.main, []), (dior.cli.main, ["embed"])]:
+commands = [(dior.cli.main, [name]) for name in dior.cli.COMMANDS]
+for main, arguments in [(biasselect.cli.main, []), (dior.cli.main, []), *commands]:
     with contextlib.suppress(SystemExit):
         main([*arguments, "--help"])
 for package in (biasselect, dior.io, dior.kernels):

@@ -12,6 +12,7 @@ from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from dior.checkpoint import AtomicCheckpointIO, read_checkpoint
+from dior.commands.options import LINKS, PRESETS, TRAINING
 from dior.commands.quiet import quiet_lightning
 from dior.commands.use import show
 from dior.data.datamodule import PatchDataModule
@@ -21,15 +22,7 @@ from dior.io.errors import InputError
 from dior.module import DiorModule
 from dior.run import MARKER, RunFolder, earlier_config
 
-PRESETS = {path.stem: path for path in sorted((Path(__file__).parents[1] / "presets").glob("*.yaml"))}
 DEFAULT_FOLDS = 5
-TRAINER_DEFAULTS = {
-    "default_root_dir": "runs/dior",
-    "max_epochs": 50,
-    "logger": False,
-    "num_sanity_val_steps": 0,
-    "enable_model_summary": False,
-}
 
 
 class FitCLI(LightningCLI):
@@ -46,18 +39,17 @@ class FitCLI(LightningCLI):
             run=False,
             save_config_callback=None,
             seed_everything_default=0,
-            trainer_defaults=TRAINER_DEFAULTS | {"enable_progress_bar": console.is_terminal},
+            trainer_defaults=TRAINING.trainer_defaults | {"enable_progress_bar": console.is_terminal},
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
-            parser_kwargs={"prog": f"dior {command}", "description": "Train a grader."},
+            parser_kwargs={"prog": f"dior {command}"},
         )
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_argument("--preset", choices=[*PRESETS], help="Settings to start from; other options override them.")
-        parser.add_argument("--ckpt_path", type=str | None, help="A run's last.ckpt, to resume or extend the run.")
-        parser.add_argument("--patience", type=int | None, help="Stop after this many epochs with no better kappa.")
-        parser.link_arguments("data.grades", "model.grades", apply_on="instantiate")
-        parser.link_arguments("data.feature_spec", "model.features", apply_on="instantiate")
+        for name, flag in TRAINING.flags.items():
+            parser.add_argument(f"--{name}", **flag)
+        for target, source in LINKS.items():
+            parser.link_arguments(source, target, apply_on="instantiate")
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(args)  # the base class warns whenever sys.argv holds anything

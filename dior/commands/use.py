@@ -6,6 +6,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 
+from dior.commands.options import OPTIONS
 from dior.commands.quiet import quiet_lightning
 from dior.data.datamodule import PatchDataModule
 from dior.grading.evaluation import Evaluation
@@ -16,25 +17,20 @@ from dior.io.errors import InputError
 from dior.io.tables import require_table_suffix, write_table
 from dior.module import DiorModule
 
-TRAINING_ONLY = {
-    "mpp", "augment", "stain", "balanced", "views", "cache_gb", "val_fraction", "test_fraction", "folds", "fold",
-    "fold_by", "seed",
-}  # fmt: skip
 
-
-def _parser(command: str, description: str, output: str, distributed: bool = False) -> LightningArgumentParser:
-    parser = LightningArgumentParser(prog=f"dior {command}", description=description)
-    parser.add_argument("--ckpt_path", type=str, required=True, help="A checkpoint that dior fit wrote.")
-    parser.add_argument("--output", type=str | None, help=output)
-    parser.add_argument("--flips", type=bool | None, help="Average over four flips; by default as in the checkpoint.")
-    parser.add_class_arguments(PatchDataModule, "data", skip=set[Any](TRAINING_ONLY))
-    if distributed:
-        parser.add_class_arguments(Trainer, "trainer")
-        parser.set_defaults({"trainer.logger": False, "trainer.enable_progress_bar": console.is_terminal})
+def _parser(command: str) -> LightningArgumentParser:
+    parser, options = LightningArgumentParser(prog=f"dior {command}"), OPTIONS[command]
+    for name, flag in options.flags.items():
+        parser.add_argument(f"--{name}", **flag)
+    parser.add_class_arguments(PatchDataModule, "data", skip=set[Any](options.groups["data"]))
+    if "trainer" in options.groups:
+        defaults = options.trainer_defaults | {"enable_progress_bar": console.is_terminal}
+        parser.add_class_arguments(Trainer, "trainer", default=defaults)
     return parser
 
 
-def _prepare(parser: LightningArgumentParser, argv: list[str]) -> tuple[Any, DiorModule, PatchDataModule, Trainer]:
+def _prepare(command: str, argv: list[str]) -> tuple[Any, DiorModule, PatchDataModule, Trainer]:
+    parser = _parser(command)
     options = parser.instantiate(parser.parse_args(argv))
     return options, DiorModule.load(options.ckpt_path, flips=options.flips), options.data, options.trainer
 
@@ -51,8 +47,7 @@ def show(evaluation: Evaluation, folder: Path) -> None:
 
 @quiet_lightning()
 def test(argv: list[str]) -> None:
-    where = "The folder for the report; by default beside the checkpoint."
-    options, module, data, trainer = _prepare(_parser("test", "Score a grader on unseen patients.", where, True), argv)
+    options, module, data, trainer = _prepare("test", argv)
     trainer.test(module, data, verbose=False)
     if trainer.is_global_zero:
         checkpoint = Path(options.ckpt_path)
@@ -62,8 +57,7 @@ def test(argv: list[str]) -> None:
 
 @quiet_lightning()
 def predict(argv: list[str]) -> None:
-    parser = _parser("predict", "Grade images or feature files.", "The table to write; by default grades.csv.", True)
-    options, module, data, trainer = _prepare(parser, argv)
+    options, module, data, trainer = _prepare("predict", argv)
     output, cohort = Path(options.output or "grades.csv"), data.cohort
     require_table_suffix(output)
     if module.hparams["features"] is not None and cohort.features is None:
@@ -77,10 +71,7 @@ def predict(argv: list[str]) -> None:
 
 
 def calibrate(argv: list[str]) -> None:
-    where = "The checkpoint to write; by default calibrated.ckpt beside the original."
-    parser = _parser("calibrate", "Fit probabilities and grade ranges on unseen patients.", where)
-    parser.add_argument("--coverage", type=float, default=0.9, help="How often the range should hold the true grade.")
-    options = parser.parse_args(argv)
+    options = _parser("calibrate").parse_args(argv)
     grader = Grader.load(options.ckpt_path, flips=options.flips)
     data = options.data.as_dict()
     coverage = grader.calibrate(data.pop("source"), options.coverage, **data)
@@ -90,8 +81,7 @@ def calibrate(argv: list[str]) -> None:
 
 
 def explain(argv: list[str]) -> None:
-    parser = _parser("explain", "Draw Grad-CAM overlays.", "The folder to write; by default explanations.")
-    parser.add_argument("--grade", type=str | None, help="The grade to explain; by default the predicted one.")
+    parser = _parser("explain")
     options = parser.instantiate(parser.parse_args(argv))
     grader, folder = Grader.load(options.ckpt_path, flips=options.flips), Path(options.output or "explanations")
     rows = options.data.cohort.unlabelled()

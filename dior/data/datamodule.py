@@ -50,7 +50,7 @@ class PatchDataModule(LightningDataModule):
         test_fraction: The share that is kept for testing, where the source has no split.
         folds: Cross-validate: make this many folds, and test on one.
         fold: Which one, from 0.
-        fold_by: What no two folds share.
+        fold_by: What no two folds share: "patient" or "site".
         seed: Seeds the split and the folds, apart from the seed of training.
     """
 

@@ -69,7 +69,8 @@ def test_help_loads_nothing_heavy():
 @pytest.mark.parametrize(("user_cache", "hits"), [("cache", ["0", "1"]), ("__pycache__/blocked", ["0"])])
 def test_kernels_work_from_a_read_only_install(tmp_path, user_cache, hits):
     (tmp_path / "__pycache__").touch()  # a file in the folder's place stops even root from writing there
-    script = "from dior.kernels.compiled import kernel\n@kernel\ndef one(): return 1\none()\nprint(len(one.stats.cache_hits))"
+    script = "from dior.kernels.compiled import kernel\n"
+    script += "@kernel\ndef one(): return 1\none()\nprint(len(one.stats.cache_hits))"
     (tmp_path / "script.py").write_text(script)
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path / user_cache), "NUMBA_CACHE_DIR": ""}
     command = [sys.executable, tmp_path / "script.py"]
