@@ -1,13 +1,15 @@
 """Any ordinary image as RGB bytes, read the same way in training and in prediction."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
+import simplejpeg
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from dior.io.errors import InputError
 
@@ -59,6 +61,10 @@ def _from_file(path: str | os.PathLike[str], size: int | None) -> Pixels:
                 raise Image.DecompressionBombError
             if size:
                 image.draft(None, (size, size))  # a large JPEG decodes at a half, quarter or eighth of its size
+            if (image.format, image.mode) == ("JPEG", "RGB") and _is_upright(image):
+                with suppress(ValueError):  # Pillow's pixels in three quarters of the time; Pillow judges a flawed file
+                    data = Path(path).read_bytes()
+                    return simplejpeg.decode_jpeg(data, min_height=image.height, min_width=image.width, strict=True)
             return _from_pillow(image, str(path))
     except Image.DecompressionBombError:
         raise InputError(
@@ -69,10 +75,14 @@ def _from_file(path: str | os.PathLike[str], size: int | None) -> Pixels:
         raise InputError(f"{path} is not a readable image ({error}). Replace the file, or leave it out.") from error
 
 
+def _is_upright(image: Image.Image) -> bool:
+    return image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+
+
 def _from_pillow(image: Image.Image, name: str) -> Pixels:
     # Pillow keeps only the high byte of 16-bit colour; the raw mode of the undecoded file tells.
     deep_colour = any(";16" in str(tile.args) for tile in getattr(image, "tile", ()))
-    if image.getexif().get(0x0112, 1) != 1:
+    if not _is_upright(image):
         image.load()  # the TIFF reader applies its own rotation here
         image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I") or image.mode == "F":

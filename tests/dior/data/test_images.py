@@ -90,3 +90,16 @@ def test_the_cache_is_bounded_and_notices_a_change(tmp_path, monkeypatch):
     assert reads == [paths[0], paths[1], paths[1]] and cache[0].any()
     Image.new("RGB", (9, 9), "white").save(paths[0])
     assert (cache[0] == 255).all()
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"subsampling": 0}, {"subsampling": 1}, {"progressive": True}, {"keep_rgb": True}]
+)
+@pytest.mark.parametrize(("width", "height"), [(3, 2), (40, 40), (67, 131), (259, 263)])
+def test_jpegs_give_pillows_pixels_whole_and_reduced(tmp_path, options, width, height):
+    noise = np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8)
+    Image.fromarray(noise).save(path := tmp_path / "a.jpg", **options)
+    for size in (None, 32):
+        with Image.open(path) as image:
+            image.draft(None, size and (size, size))
+            np.testing.assert_array_equal(read_image(path, size), read_image(np.asarray(image), size))

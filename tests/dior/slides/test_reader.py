@@ -7,7 +7,7 @@ import tifffile
 from PIL import Image
 
 from dior.io.errors import InputError
-from dior.slides import Slide, reader
+from dior.slides import Slide, jpeg_tiles, reader
 from dior.slides.synthetic import write_pyramid
 
 
@@ -122,3 +122,17 @@ def test_ordinary_images_are_slides(tmp_path, name):
     Image.fromarray(image := blobs(240, 120)).save(tmp_path / name)
     with Slide(tmp_path / name, 0.5) as slide:
         assert np.array_equal(slide.read(30, 20, (50, 50), (50, 50)), image[20:70, 30:80])
+
+
+@pytest.mark.parametrize(("room", "decodes"), [(12, 48), (3, None)])
+def test_a_grid_decodes_each_jpeg_once_in_bounded_memory(pyramid, monkeypatch, room, decodes):
+    monkeypatch.setattr(jpeg_tiles, "CACHE_BYTES", room * 256 * 256 * 3)
+    with Slide(pyramid) as slide:
+        level, decoded = slide._direct[0], []
+        level.forget()
+        monkeypatch.setattr(level, "_decode", lambda i, decode=level._decode: decoded.append(i) or decode(i))
+        for top in range(0, 1536, 384):
+            row = [slide.read(left, top, (128, 384), (128, 384)) for left in range(0, 2048, 128)]
+            np.testing.assert_array_equal(np.hstack(row), plain_read(pyramid, 0, top, 0, 2048)[:384])
+            assert len(level._unfinished) <= room
+    assert len(decoded) == decodes if decodes else len(decoded) > 48
