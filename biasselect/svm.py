@@ -17,6 +17,7 @@ from dior.kernels.lanes import DOUBLES, lowest_bit
 _RIDGE = 0.5  # 1 / 2C
 _DUAL_WIDTH = 64
 _DUAL_SHARE = 0.5
+_KNOWN_WIDTH, _KNOWN_ROWS = 96, 1024  # wide rows, few enough for their products to take 8 MB
 _MAX_STEPS = 1000
 
 
@@ -80,24 +81,29 @@ def _move(w: np.ndarray, slack: np.ndarray, aim: np.ndarray, outputs: np.ndarray
 
 
 @kernel
-def _solve_dual(X: np.ndarray, slack: np.ndarray, signs: np.ndarray, aim: np.ndarray) -> None:
-    """The ridge regression on the active rows, through their own products: the smaller system when they are few."""
+def _solve_dual(X: np.ndarray, known: np.ndarray, slack: np.ndarray, signs: np.ndarray, aim: np.ndarray) -> None:
+    """The ridge regression on the active rows, through their own products: the smaller system when they are few.
+
+    `known` holds the products of all rows, or is empty.
+    """
     rows = np.flatnonzero(slack > 0)
-    count, active = len(rows), np.empty((len(rows), len(aim)))
+    count, products, places = len(rows), known, rows.astype(np.uint64)
+    if not len(known):
+        active = np.empty((count, len(aim)))
+        for r in range(count):
+            for f in range(len(aim)):
+                active[r, f] = X[rows[r], f]
+        products, places = np.dot(active, active.T), np.arange(count).astype(np.uint64)
     system, multipliers = padded(count + ROWS, count + 1, DOUBLES), np.empty(count)
     for r in range(count):
         system[r, count] = signs[rows[r]]
-        for f in range(len(aim)):
-            active[r, f] = X[rows[r], f]
-    products = np.dot(active, active.T)
-    for r in range(count):
-        for other in range(count):
-            system[r, other] = products[r, other]
+        for other in range(r, count):
+            system[r, other] = products[places[r], places[other]]
     solve_ridge(system, count, _RIDGE, padded(2 * len(system), count + 1, DOUBLES), multipliers)
     aim[:] = 0.0
     for r in range(count):
         for f in range(len(aim)):
-            aim[f] += multipliers[r] * active[r, f]
+            aim[f] += multipliers[r] * X[rows[r], f]
 
 
 @kernel
@@ -144,6 +150,8 @@ def one_vs_rest(features: np.ndarray, classes: np.ndarray, n_classes: int) -> np
     panels, rows, weights = as_panels(columns), np.arange(n).astype(np.uint64), np.empty((n_classes, p))
     tall = 2 * p < n  # otherwise the difference of class means is the cheaper start
     add_outer_products(everything, X, rows, n if tall else 0, 1.0, p)
+    known = np.dot(X, X.T) if p > _KNOWN_WIDTH and n <= _KNOWN_ROWS else np.empty((0, 0))
+    most_for_dual = p * (1.0 if len(known) else _DUAL_SHARE if p > _DUAL_WIDTH else 0.0)
 
     # ROWS classes are solved side by side, one in each slot. Past n the signs are 0, and so the slacks.
     slack, outputs, signs = padded(ROWS, n, BLOCK), padded(ROWS, n, BLOCK), padded(ROWS, n, BLOCK)
@@ -154,8 +162,8 @@ def one_vs_rest(features: np.ndarray, classes: np.ndarray, n_classes: int) -> np
         for slot in range(ROWS):
             aim, sign, system = aims[slot], signs[slot], systems[slot]
             if solving[slot] >= 0:
-                if p > _DUAL_WIDTH and (slack[slot] > 0).sum() < _DUAL_SHARE * p:
-                    _solve_dual(X, slack[slot], sign, aim)
+                if most_for_dual and (slack[slot] > 0).sum() < most_for_dual:
+                    _solve_dual(X, known, slack[slot], sign, aim)
                 else:
                     _update_system(system, X, sign, slack[slot : slot + 1], held[slot], rows)
                     solve_ridge(system, p, _RIDGE, work, aim)
