@@ -1,25 +1,37 @@
 """The figures that a grader is judged by, equal to scikit-learn's."""
 
-import torch
+import numpy as np
 from numpy.typing import ArrayLike
-from torchmetrics.functional import classification
 
 from dior.io.errors import InputError
 
 
-def grading_metrics(predicted: ArrayLike, target: ArrayLike, num_grades: int) -> dict[str, float]:
-    """Accuracy, macro F1, quadratic kappa and mean absolute error of ranks.
+def grading_metrics(
+    predicted: ArrayLike, target: ArrayLike, num_grades: int, weights: ArrayLike | None = None
+) -> dict[str, float]:
+    """Accuracy, macro F1, quadratic kappa and mean absolute error of ranks, each counted `weights` times.
 
     F1 averages over the grades that occur in `target` or `predicted`, as `f1_score(average="macro")` does.
     Kappa keeps an absent grade's place, as `cohen_kappa_score(labels=range(num_grades))` does; it is NaN when
     both sides hold one and the same grade.
     """
-    ranks = torch.tensor(predicted), torch.tensor(target)
-    if any(side.is_floating_point() or side.min() < 0 or side.max() >= num_grades for side in ranks):
-        raise InputError(f"Metrics take whole ranks from 0 to {num_grades - 1}. Decode the predictions first.")
+    counts = confusion_counts(predicted, target, num_grades, weights)
+    true, called, total = counts.sum(axis=1), counts.sum(axis=0), counts.sum()
+    gaps, occurring = np.abs(np.subtract.outer(range(num_grades), range(num_grades))), true + called > 0
+    by_chance = true @ gaps**2 @ called / total
     return {
-        "accuracy": classification.multiclass_accuracy(*ranks, num_grades, average="micro").item(),
-        "f1": classification.multiclass_f1_score(*ranks, num_grades, average="macro").item(),
-        "kappa": classification.multiclass_cohen_kappa(*ranks, num_grades, weights="quadratic").item(),
-        "mae": (ranks[0] - ranks[1]).abs().double().mean().item(),
+        "accuracy": float(counts.trace() / total),
+        "f1": float(np.mean(2 * counts.diagonal()[occurring] / (true + called)[occurring])),
+        "kappa": float(1 - (counts * gaps**2).sum() / by_chance) if by_chance else np.nan,
+        "mae": float((counts * gaps).sum() / total),
     }
+
+
+def confusion_counts(
+    predicted: ArrayLike, target: ArrayLike, num_grades: int, weights: ArrayLike | None = None
+) -> np.ndarray:
+    """Counts, with true ranks down and predicted ranks across."""
+    ranks, shape = (np.asarray(target), np.asarray(predicted)), (num_grades, num_grades)
+    if any(side.dtype.kind == "f" or side.min() < 0 or side.max() >= num_grades for side in ranks):
+        raise InputError(f"Metrics take whole ranks from 0 to {num_grades - 1}. Decode the predictions first.")
+    return np.bincount(np.ravel_multi_index(ranks, shape), weights, num_grades**2).reshape(shape)

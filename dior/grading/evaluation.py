@@ -1,6 +1,6 @@
 """A test's results as tables."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +10,7 @@ from dior.data.manifest import patients_of
 from dior.grading.calibration import coverage_table
 from dior.io.bootstrap import interval, patient_resamples
 from dior.io.tables import write_table
-from dior.metrics import grading_metrics
+from dior.metrics import confusion_counts, grading_metrics
 
 BINS = 10
 
@@ -41,20 +41,18 @@ class Evaluation:
     @cached_property
     def metrics(self) -> pd.DataFrame:
         """Accuracy, macro F1, kappa and mean absolute error, each with a 95 % bootstrap interval over patients."""
-        rows, patients = np.arange(len(self.truth)), pd.factorize(self.patients, sort=True)[0]
-        table = pd.DataFrame({"value": self._metrics_of(rows), "low": np.nan, "high": np.nan})
+        score = partial(grading_metrics, self.predicted, self.truth, len(self.grades))
+        patients = pd.factorize(self.patients, sort=True)[0]
+        table = pd.DataFrame({"value": score(), "low": np.nan, "high": np.nan})
         if patients.max() > 0:  # one patient shows nothing of how patients vary
-            draws = pd.DataFrame(self._metrics_of(rows.repeat(counts)) for counts in patient_resamples(patients))
-            draws = draws.dropna(axis=1, how="all")
+            draws = pd.DataFrame(map(score, patient_resamples(patients))).dropna(axis=1, how="all")
             table.loc[draws.columns, ["low", "high"]] = interval(draws).T
         return table
 
     @cached_property
     def confusion(self) -> pd.DataFrame:
         """Counts, with true grades down and predicted grades across."""
-        size = len(self.grades)
-        counts = np.bincount(self.truth * size + self.predicted, minlength=size**2).reshape(size, size)
-        return pd.DataFrame(counts, self.grades, self.grades)
+        return pd.DataFrame(confusion_counts(self.predicted, self.truth, len(self.grades)), self.grades, self.grades)
 
     @property
     def by_grade(self) -> pd.DataFrame:
