@@ -27,7 +27,7 @@ SELECTION = [
 ]
 TINY = "--model.backbone=test_resnet --model.pretrained=false --model.image_size=32 --data.mpp=4 --trainer.max_epochs=1"
 TINY += " --data.grades=[benign,low_grade,high_grade,carcinoma] --trainer.accelerator=cpu"
-ONE_STEP = "--trainer.limit_train_batches=1 --trainer.limit_val_batches=1"
+TWO_STEPS = "--trainer.limit_train_batches=2 --trainer.limit_val_batches=2"
 MODEL = "--ckpt_path=run/best.ckpt"
 
 
@@ -53,12 +53,12 @@ def dior_commands(folder: Path) -> Iterator[tuple[str, str]]:
     python("from dior.data.synthetic import write_patches; write_patches('drawn', 25, size=32)", folder)
     for count, run in ((2_000, "run"), (1_000_000, "large")):
         source = write_table(folder, f"train{count}", count)
-        yield f"{count:,} patches, one step", f"fit {TINY} {ONE_STEP} {source} --trainer.default_root_dir={run}"
+        yield f"{count:,} patches, two steps", f"fit {TINY} {TWO_STEPS} {source} --trainer.default_root_dir={run}"
     for count in (2_000, 100_000):
         size, source = f"{count:,} patches", write_table(folder, f"new{count}", count)
         for command in ("predict", "test", "calibrate"):
             yield size, f"{command} {MODEL} {source}"
-        yield f"{size}, one step", f"cross-validate {TINY} {ONE_STEP} {source} --trainer.default_root_dir=cv{count}"
+        yield f"{size}, two steps", f"cross-validate {TINY} {TWO_STEPS} {source} --trainer.default_root_dir=cv{count}"
     for count in (20, 2_000):
         yield f"{count:,} patches", f"explain {MODEL} {write_table(folder, f'shown{count}', count)}"
     for width in (10_000, 100_000):

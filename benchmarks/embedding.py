@@ -1,12 +1,13 @@
 """`dior embed` and `Grader.predict` with DenseNet-121, and the memory that a very large slide takes."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import timm
@@ -16,25 +17,24 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import embedding_baseline
 from benchmarks.embedding_baseline import ENCODER, Tiles, embed_plainly, forward_plainly
-from benchmarks.harness import Line, Options, timed
+from benchmarks.harness import Line, Options, in_turns, timed
 from benchmarks.tiles import make_slide, run_lazyslide
 from dior import DiorModule, Grader
-from dior.inference import Runner
+from dior.inference import PREPARE_FROM_IMAGES, Runner
 from dior.io.slide_features import SlideFeatures, read_slide_features
 from dior.slides import embed_slides
 from dior.slides.synthetic import write_slide
-
-DIOR = [sys.executable, "-c", "from dior.cli import main; main()"]
 
 
 def run(options: Options) -> Iterator[Line]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        path, made_of = make_slide(folder, 20_480 if options.full else 9216, options)
-        embed_slides(path, folder / "warm", max_tiles=32, accelerator="cpu")  # downloads, and fills numba's cache
+        path, made_of = make_slide(folder, 16_384, options)
+        embed_slides(path, folder / "warm", max_tiles=64, accelerator="cpu")  # downloads, and fills numba's cache
         yield from _long_job(path, made_of)
         yield from _predict(path, read_slide_features(folder / "warm" / f"{path.stem}.h5").coords)
         yield from _small_job(make_slide(folder, 2048, options)[0])
+        yield from _small_job(path, PREPARE_FROM_IMAGES)
         if torch.cuda.is_available():
             yield _on_gpu(write_slide(folder / "gpu.tiff", 100_000, 80_000, 0.25))
         else:
@@ -72,30 +72,35 @@ def _predict(path: Path, coords: np.ndarray) -> Iterator[Line]:
     grader.module.model.backbone.load_state_dict(model.state_dict())
     tiles = next(iter(DataLoader(Tiles(path, coords), 32)))
     for images in (tiles.repeat(6, 1, 1, 1), tiles[:1]):
-        repeats = 1 if len(images) > 1 else 9
-        theirs, features = _fastest(lambda x=images: forward_plainly(model, x.split(32)), repeats)
-        ours, _ = _fastest(lambda x=images: grader.predict(x.numpy()), repeats)
-        agreement = _agree(features[:32], grader.embed(images[:32].numpy()))
-        yield Line(f"`Grader.predict`, images: {len(images)}", "timm, batches of 32", theirs, ours, agreement)
+        sizes = (32, 4) if len(images) > 1 else (1,)
+        plain = (partial(forward_plainly, model, images.split(size)) for size in sizes)
+        rounds = 3 if len(images) > 1 else 15
+        (ours, _), *theirs = in_turns(partial(grader.predict, images.numpy()), *plain, rounds=rounds)
+        embedded = grader.embed(images.numpy())
+        for size, (seconds, features) in zip(sizes, theirs, strict=True):
+            work = f"`Grader.predict`, images: {len(images)}"
+            yield Line(work, f"timm, batches of {size}", seconds, ours, _agree(features, embedded))
 
 
-def _fastest(work: Callable[[], Any], repeats: int) -> tuple[float, Any]:
-    return min((timed(work) for _ in range(repeats)), key=lambda result: result[0])
+def _small_job(path: Path, tiles: int = 32) -> Iterator[Line]:
+    """Whole processes, so imports count. Ours starts with no compiled kernels, as on the first run after installing."""
+    out = path.with_name("small")
 
+    def embed() -> SlideFeatures:
+        shutil.rmtree(out, ignore_errors=True)
+        command = [sys.executable, "-m", "dior", "embed", path, "--out", out, f"--max-tiles={tiles}"]
+        subprocess.run([*command, "--accelerator=cpu"], check=True, env=os.environ | {"NUMBA_CACHE_DIR": str(out)})
+        embedded = read_slide_features(out / f"{path.stem}.h5")
+        np.save(out / "coords.npy", embedded.coords)
+        return embedded
 
-def _small_job(path: Path) -> Iterator[Line]:
-    """Whole processes, so imports count."""
-    out = path.with_suffix("")
-    ours, _ = timed(lambda: subprocess.run([*DIOR, "embed", path, "--out", out, "--accelerator", "cpu"], check=True))
-    embedded = read_slide_features(out / f"{path.stem}.h5")
-    np.save(out / "coords.npy", embedded.coords)
-    command = [sys.executable, "-P", embedding_baseline.__file__, path, out / "coords.npy", out / "plain.npy"]
-    theirs, _ = timed(lambda: subprocess.run(command, check=True))
+    plain = [sys.executable, "-P", embedding_baseline.__file__, path, out / "coords.npy", out / "plain.npy"]
+    (ours, embedded), (theirs, _) = in_turns(embed, lambda: subprocess.run(plain, check=True))
     work = f"`dior embed`, {len(embedded.coords)} tiles, from a cold start"
     yield Line(
         work, "timm + OpenSlide, given the tiles", theirs, ours, _agree(np.load(out / "plain.npy"), embedded.features)
     )
-    if result := run_lazyslide(path, ENCODER):
+    if len(embedded.coords) < tiles and (result := run_lazyslide(path, ENCODER)):  # it takes every tile
         yield Line(work, f"LazySlide ({len(result[1]['coords'])} tiles)", result[0], ours, "as on the long job")
 
 
@@ -104,7 +109,7 @@ def _on_gpu(path: Path) -> Line:
     ours, embedded = _embed(path, accelerator="cuda", workers=workers)
     theirs, features = timed(lambda: embed_plainly(path, embedded.coords, 64, "cuda", workers))
     matrix = torch.randn(8192, 8192, device="cuda", dtype=torch.float16)
-    seconds, _ = _fastest(lambda: (matrix @ matrix)[0, 0].item(), 20)
+    [(seconds, _)] = in_turns(lambda: (matrix @ matrix)[0, 0].item(), rounds=20)
     with FlopCounterMode(display=False) as flops:
         timm.create_model(ENCODER, num_classes=0).eval()(torch.zeros(1, 3, 224, 224))
     share = flops.get_total_flops() * len(features) / ours / (2 * 8192**3 / seconds)

@@ -1,5 +1,6 @@
 """What every benchmark shares: its options, its result line and a timer."""
 
+import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 T = TypeVar("T")
+ROUNDS = 5
 
 
 @dataclass(frozen=True)
@@ -36,3 +38,16 @@ def timed(work: Callable[[], T], clock: Callable[[], float] = time.perf_counter)
     start = clock()
     result = work()
     return clock() - start, result
+
+
+def in_turns(
+    *works: Callable[[], T], rounds: int = ROUNDS, clock: Callable[[], float] = time.perf_counter
+) -> list[tuple[float, T]]:
+    """Each work's median seconds and last result. They take turns, so that a machine's slow spell hits them alike."""
+    seconds: list[list[float]] = [[] for _ in works]
+    results: dict[int, T] = {}
+    for _ in range(rounds):
+        for number, work in enumerate(works):
+            taken, results[number] = timed(work, clock)
+            seconds[number].append(taken)
+    return [(statistics.median(taken), results[number]) for number, taken in enumerate(seconds)]

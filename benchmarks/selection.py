@@ -13,7 +13,7 @@ from sklearn.preprocessing import scale
 from threadpoolctl import threadpool_limits
 
 from benchmarks import selection_baseline as baseline
-from benchmarks.harness import Line, Options, timed
+from benchmarks.harness import Line, Options, in_turns, timed
 from biasselect.cohort import load_cohort
 from biasselect.memory import ScoreMemory
 from biasselect.nsga import Front, evolve, hypervolume
@@ -22,7 +22,7 @@ from biasselect.splits import group_folds
 from biasselect.synthetic import make_cohort
 from biasselect.variation import cross_and_flip, spread_start, uniform_start
 
-SEARCH_EVALUATIONS, SEEDS = 1_200, (0, 1, 2)
+SEARCH_EVALUATIONS, SEEDS = 1_200, range(6)
 PAPER_EVALUATIONS = 512_000
 BASELINE_SECONDS = 600
 PLAIN = "scikit-learn kNN + LinearSVC"
@@ -53,8 +53,12 @@ def search(data: baseline.Data, start: np.ndarray, evaluations: int, tried: list
 
 def evaluation_line(work: str, data: baseline.Data, masks: np.ndarray) -> Line:
     objectives = Objectives(*data, n_jobs=1)
-    theirs, expected = cpu_timed(lambda: np.array([baseline.score(data, mask) for mask in masks]))
-    ours, found = cpu_timed(lambda: objectives.evaluate(masks))
+    (theirs, expected), (ours, found) = in_turns(
+        lambda: np.array([baseline.score(data, mask) for mask in masks]),
+        lambda: objectives.evaluate(masks),
+        rounds=3,
+        clock=time.process_time,
+    )
     f1, _, site = np.abs(found - expected).max(axis=0)
     if f1 > 0.01 or site > 0.02:  # LinearSVC() stops short of convergence, which can move a slide or two
         raise AssertionError(f"{work}: F1 differs by {f1}, site accuracy by {site}")
@@ -72,7 +76,9 @@ def usual_lines(name: str, data: baseline.Data, start: np.ndarray) -> Iterator[L
         wide = rng.permuted(np.tile(np.arange(width) < size, (count, 1)), axis=1)
         yield evaluation_line(f"`Objectives.evaluate`, {count} of {size} features, {name}", data, wide)
 
-    (one, single), (two, double) = (timed(partial(Objectives(*data, n_jobs=n).evaluate, masks[:5000])) for n in (1, 2))
+    (one, single), (two, double) = in_turns(
+        *(partial(Objectives(*data, n_jobs=n).evaluate, masks[:5000]) for n in (1, 2))
+    )
     np.testing.assert_array_equal(single, double)
     yield Line(f"`Objectives.evaluate` on two cores, 5,000 masks, {name}", "one core", one, two, "identical")
 
@@ -81,9 +87,12 @@ def usual_lines(name: str, data: baseline.Data, start: np.ndarray) -> Iterator[L
 
 def search_line(name: str, data: baseline.Data, start: np.ndarray) -> Line:
     """Several seeds, because the two searches take different paths, and a path through wide subsets costs more."""
-    theirs, tried = cpu_timed(lambda: [baseline.search(data, start, SEARCH_EVALUATIONS, seed=seed) for seed in SEEDS])
-    ours, fronts = cpu_timed(lambda: [search(data, start, SEARCH_EVALUATIONS, seed=seed) for seed in SEEDS])
-    volumes = np.mean([hypervolume(front.scores) for front in fronts]), np.mean([hypervolume(one) for one in tried])
+    runs = []
+    for seed in SEEDS:
+        their_seconds, tried = cpu_timed(partial(baseline.search, data, start, SEARCH_EVALUATIONS, seed=seed))
+        our_seconds, front = cpu_timed(partial(search, data, start, SEARCH_EVALUATIONS, seed=seed))
+        runs.append((their_seconds, our_seconds, hypervolume(front.scores), hypervolume(tried)))
+    (theirs, ours), volumes = np.sum(runs, axis=0)[:2], np.mean(runs, axis=0)[2:]
     np.testing.assert_allclose(*volumes, atol=0.05)
     work = f"Paper search, {len(SEEDS)} seeds of {SEARCH_EVALUATIONS:,} evaluations from one start, {name}"
     return Line(

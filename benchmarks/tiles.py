@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import cv2
 import numpy as np
 import openslide
 
-from benchmarks.harness import Line, Options, timed
+from benchmarks.harness import ROUNDS, Line, Options, in_turns, timed
 from dior.slides import Slide, list_slides
 from dior.slides.synthetic import write_pyramid, write_slide
 from dior.slides.tiling import Tiling, tile_slide
@@ -67,24 +68,45 @@ def run(options: Options) -> Iterator[Line]:
         # Few scanners are exactly 0.25, and shrinking by a fraction costs both sides more.
         for slide_mpp in (0.25, 0.2527):
             yield _against_openslide(path, slide_mpp, made_of)
-        if result := run_lazyslide(path):
-            _, peer = result
-            with Slide(path) as reader:
-                ours, tiles = timed(
-                    lambda: [reader.read(x, y, (448, 448), (224, 224)) for x, y in peer["coords"].tolist()]
-                )
-            work = f"Reading LazySlide's {len(tiles)} tiles from 0.25 µm ({made_of})"
-            yield Line(work, "LazySlide", float(peer["seconds"]), ours, _agree([np.stack(tiles)], peer["values"]))
+        yield from _against_lazyslide(path, made_of)
+        yield _against_openslide(make_wide_slide(Path(folder)), 0.25, "synthetic, 80,000 px wide")
+
+
+def make_wide_slide(folder: Path) -> Path:
+    """As wide as a real slide, whose rows of tiles outgrow a small cache."""
+    return write_slide(folder / "wide.tiff", 80_000, 4096, 0.25)
 
 
 def _against_openslide(path: Path, slide_mpp: float, made_of: str) -> Line:
     tiled = tile_slide(list_slides(path, slide_mpp)[0], TILING)
     count = len(tiled.coords)
-    with tiled.slide, openslide.OpenSlide(path) as slide:
-        ours, batches = timed(lambda: [tiled.read(start, start + 64) for start in range(0, count, 64)])
-        theirs, tiles = timed(lambda: [read_plainly(slide, corner, tiled.extent) for corner in tiled.coords])
+
+    def read_ours() -> list[np.ndarray]:
+        with Slide(path, slide_mpp) as slide:  # opened anew, so that no round starts with decoded tiles
+            return [replace(tiled, slide=slide).read(start, start + 64) for start in range(0, count, 64)]
+
+    def read_theirs() -> list[np.ndarray]:
+        with openslide.OpenSlide(path) as slide:
+            return [read_plainly(slide, corner, tiled.extent) for corner in tiled.coords]
+
+    with tiled.slide:
+        (ours, batches), (theirs, tiles) = in_turns(read_ours, read_theirs)
     work = f"Reading {count} tiles from {slide_mpp} µm ({made_of})"
     return Line(work, "OpenSlide loop", theirs, ours, _agree(batches, tiles))
+
+
+def _against_lazyslide(path: Path, made_of: str) -> Iterator[Line]:
+    seconds = []
+    for _ in range(ROUNDS):
+        if not (result := run_lazyslide(path)):
+            return
+        peer = result[1]
+        corners = peer["coords"].tolist()
+        with Slide(path) as slide:
+            ours, tiles = timed(lambda at=corners: [slide.read(x, y, (448, 448), (224, 224)) for x, y in at])
+        seconds.append((peer["seconds"], ours))
+    work = f"Reading LazySlide's {len(tiles)} tiles from 0.25 µm ({made_of})"
+    yield Line(work, "LazySlide", *np.median(seconds, axis=0), _agree([np.stack(tiles)], peer["values"]))
 
 
 def _agree(batches: list[np.ndarray], tiles: Any) -> str:

@@ -12,10 +12,11 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from benchmarks import plain
-from benchmarks.harness import Line, Options, timed
+from benchmarks.harness import ROUNDS, Line, Options, in_turns, timed
 from dior import DiorViT, PatchDataModule, dior_loss
 from dior.cli import main
 from dior.commands.quiet import quiet_lightning
+from dior.convolution import convolutions_for
 from dior.data.augment import Augmentation
 from dior.data.cache import CachedImages
 from dior.data.images import find_images
@@ -32,8 +33,8 @@ def run(options: Options) -> Iterator[Line]:
         source = options.data / "ebhi/patches.csv" if options.data else write_patches(folder / "data", 300, size=224)
         label = "EBHI" if options.data else "synthetic"
         yield from input_lines(large_jpegs(options, folder / "large", 320))
+        print(f"The whole loss, pairs included, takes {loss_share():.2%} of a ResNet-18 step.")  # fills numba's cache
         yield fit_line(f"ResNet-18, 2 epochs, {label}", source, folder / "tuned", epochs=2, lr=3e-4)
-        print(f"The whole loss, pairs included, takes {loss_share():.2%} of a ResNet-18 step.")
         yield fit_line(
             f"frozen ResNet-18, 20 epochs, {label}", source, folder / "frozen", epochs=20, lr=1e-3, frozen=True
         )
@@ -59,18 +60,22 @@ def input_lines(rows: pd.DataFrame) -> Iterator[Line]:
         samples = Samples(CachedImages(list(rows["path"]), 384, 2**31), rows["rank"].to_numpy(), Augmentation())
         return DataLoader(samples, BATCH, sampler=EpochSampler(samples, False, 1, 0, 0), collate_fn=collate)
 
-    setup, ours = timed(start)
-    for epoch, work in enumerate(("first epoch", "later epochs")):
-        ours.sampler.set_epoch(epoch)
-        baseline, _ = timed(lambda: [len(batch) for batch, _ in theirs])
-        seconds, _ = timed(lambda: [len(model.normalise(batch)) for batch, _, _ in ours])
-        unaugmented = model.normalise(torch.tensor(ours.dataset.inputs[0])[None])[0]
-        gap = (unaugmented - plain.Patches(rows, 384, [])[0][0]).abs().mean().item() * 0.226 * 255
-        assert gap < 2
-        work = f"{len(rows)} JPEGs, 1024 px to an augmented, normalised 384 px batch, {work}"
-        yield Line(
-            work, "Pillow + albumentations", baseline, seconds + setup * (not epoch), f"pixels within {gap:.1f} of 255"
-        )
+    def epoch_of(loader: DataLoader, number: int) -> float:
+        loader.sampler.set_epoch(number)
+        return timed(lambda: [len(model.normalise(batch)) for batch, _, _ in loader])[0]
+
+    seconds = []
+    for turn in range(ROUNDS):
+        setup, ours = timed(start)
+        first, baseline = setup + epoch_of(ours, 2 * turn), timed(lambda: [len(batch) for batch, _ in theirs])[0]
+        seconds.append((baseline, first, epoch_of(ours, 2 * turn + 1)))
+    unaugmented = model.normalise(torch.tensor(ours.dataset.inputs[0])[None])[0]
+    gap = (unaugmented - plain.Patches(rows, 384, [])[0][0]).abs().mean().item() * 0.226 * 255
+    assert gap < 2
+    baseline, *epochs = np.median(seconds, axis=0)
+    for name, taken in zip(("first epoch", "later epochs"), epochs, strict=True):
+        work = f"{len(rows)} JPEGs, 1024 px to an augmented, normalised 384 px batch, {name}"
+        yield Line(work, "Pillow + albumentations", baseline, taken, f"pixels within {gap:.1f} of 255")
 
 
 def fit_line(work: str, source: Path, folder: Path, epochs: int, lr: float, frozen: bool = False) -> Line:
@@ -106,6 +111,12 @@ def loss_share() -> float:
     model = DiorViT(4, BACKBONE, image_size=SIZE, pretrained=False).to(memory_format=torch.channels_last)
     images, ranks = model.normalise(torch.randint(256, (BATCH, SIZE, SIZE, 3))), torch.arange(BATCH) % 4
     outputs = [output.detach().requires_grad_() for output in model(images)]
-    step, _ = timed(lambda: [dior_loss(*model(images), ranks).backward() for _ in range(5)])
-    loss, _ = timed(lambda: [dior_loss(*outputs, ranks).backward() for _ in range(100)])
-    return (loss / 100) / (step / 5)
+    forward = convolutions_for(model)
+
+    def step() -> None:
+        with forward():
+            loss = dior_loss(*model(images), ranks)
+        loss.backward()
+
+    (whole, _), (loss, _) = in_turns(step, lambda: dior_loss(*outputs, ranks).backward())
+    return loss / whole

@@ -1,7 +1,6 @@
 """The `dior` command. It loads nothing heavy until it knows what is asked."""
 
 import argparse
-import atexit
 import gc
 import os
 import sys
@@ -46,8 +45,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _tune_process() -> None:
     """Settings for a process that is the command's own, which a library may not make in its caller's."""
-    # Imports make a million lasting objects. Searching them for garbage, as they grow and at exit, takes two seconds.
+    # Imports make a million lasting objects. Searching them all for garbage again and again takes a second.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
-    atexit.register(gc.freeze)
     if Path("/sys/kernel/mm/transparent_hugepage").exists():
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch's large tensors then cause few page faults

@@ -17,6 +17,7 @@ from dior.kernels.products import Floats
 from dior.kernels.winograd import count_tiles
 
 FEWEST_TILES = 12  # below this, transforming the filters costs more than it saves
+LEAST_WORK = 250_000  # tiles × inputs × outputs; below this, the way through Python does
 
 
 def convolutions_for(model: nn.Module) -> Callable[[], AbstractContextManager[Any]]:
@@ -45,8 +46,9 @@ def _suits(weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: int
 
 def _fits(maps: Tensor, weight: Tensor) -> bool:
     in_float32 = maps.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    matching = maps.is_cpu and maps.ndim == 4 and maps.shape[1] == weight.shape[1]
-    return in_float32 and matching and count_tiles(len(maps), *maps.shape[2:]) >= FEWEST_TILES
+    if not (in_float32 and maps.is_cpu and maps.ndim == 4 and maps.shape[1] == weight.shape[1]):
+        return False
+    return count_tiles(len(maps), *maps.shape[2:]) >= max(FEWEST_TILES, LEAST_WORK / weight.shape[:2].numel())
 
 
 def _shares_torchs_threads() -> bool:

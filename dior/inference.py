@@ -60,7 +60,7 @@ class Runner:
         parts = batch.split(max(1, pixels)) if self.device.type == "cpu" else (batch,)
 
         started = time.perf_counter()
-        with _evaluating(self._model):
+        with nullcontext() if self._prepared else _evaluating(self._model):
             outputs = self._run_side_by_side(self._threads, parts) if self._threads else list(map(self._run, parts))
         seconds_each = (time.perf_counter() - started) / len(batch)
         # The first batch pays for start-up, so its time says little.

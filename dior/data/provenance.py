@@ -3,7 +3,6 @@
 import hashlib
 import os
 from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -35,7 +34,7 @@ def identify(table: pd.DataFrame) -> pd.DataFrame:
     if "slide" in table:
         hashes["slide"] = [_hash(b"slide" + slide_id(name).encode()) for name in table["slide"]]
     if "path" in table:
-        hashes["path"] = [_hash(_fingerprint(path)) for path in table["path"]]
+        hashes["path"] = [_hash(_fingerprint(path)) for path in table["path"].tolist()]
     return hashes
 
 
@@ -76,7 +75,7 @@ def _patient_key(name: str) -> bytes:
 
 def _fingerprint(path: str) -> bytes:
     """A file's name, size and middle: they survive a move, and cost one short read."""
-    with Path(path).open("rb", buffering=0) as file:
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
         size = file.seek(0, os.SEEK_END)
         file.seek(size // 2)
         return os.fsencode(f"{os.path.basename(path)}/{size}/") + file.read(1024)  # noqa: PTH119

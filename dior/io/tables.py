@@ -15,7 +15,7 @@ from dior.io.errors import InputError, some
 from dior.io.grid import HEAD_ROWS, frame_grid, read_grids
 
 # A spreadsheet runs a cell that starts like this; a leading apostrophe keeps it text.
-FORMULA = r"(?:[=@\t\r]|[+-](?![\d.]+$))"
+FORMULA = re.compile(r"(?:[=@\t\r]|[+-](?![\d.]+$))")
 FORMULA_GUARD = r"^'(?=[=@+-])"
 TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2013\u2014\u2212", "''\"\"----")  # curly quotes, dashes
 # Overlooking a "Patient ID" column would let patients straddle splits, and flatter every figure.
@@ -194,4 +194,4 @@ def write_table(frame: pd.DataFrame, path: str | Path) -> None:
 
 
 def _as_text(cell: object) -> object:
-    return f"'{cell}" if isinstance(cell, str) and re.match(FORMULA, cell) else cell
+    return f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell

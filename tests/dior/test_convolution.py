@@ -1,11 +1,19 @@
 import copy
 
+import pandas as pd
 import pytest
 import timm
 import torch
 from torch import nn
 
+from dior import convolution
+from dior.cli import main
 from dior.convolution import WinogradConvolutions, convolutions_for
+
+
+@pytest.fixture(autouse=True)
+def small_layers_too(monkeypatch):
+    monkeypatch.setattr(convolution, "LEAST_WORK", 0)
 
 
 def output_and_gradients(model, inputs):
@@ -71,3 +79,15 @@ def test_only_models_that_gain_are_intercepted_and_torch_keeps_its_threads(cores
     assert convolutions_for(nn.Conv2d(3, 16, 3, padding=1)) is not WinogradConvolutions
     assert convolutions_for(nn.Conv2d(16, 16, 3, padding=1)) is WinogradConvolutions or cores > 1
     assert torch.get_num_threads() == cores
+
+
+@pytest.mark.parametrize("cores", [1], indirect=True)
+def test_fit_uses_the_kernels_and_learns_as_torch_does(cores, fit_command, tmp_path, monkeypatch):
+    calls, real = [], convolution.shares.filter_gradient
+    monkeypatch.setattr(convolution.shares, "filter_gradient", lambda *given: calls.append(1) or real(*given))
+    main(fit_command(tmp_path / "kernels", "--model.lr=1e-4"))
+    assert calls
+    monkeypatch.setattr(convolution, "LEAST_WORK", 10**12)
+    main(fit_command(tmp_path / "torch", "--model.lr=1e-4"))
+    ours, theirs = (pd.read_csv(tmp_path / name / "metrics.csv") for name in ("kernels", "torch"))
+    pd.testing.assert_frame_equal(ours.filter(like="loss"), theirs.filter(like="loss"), rtol=1e-3)
