@@ -9,7 +9,7 @@ from timm.models.densenet import DenseBlock, DenseNet, DenseTransition
 from torch import Tensor, nn
 
 from dior.kernels import winograd
-from dior.kernels.dense import bottleneck
+from dior.kernels.dense import bottleneck, pool_rectified
 from dior.kernels.lanes import FLOATS
 from dior.kernels.products import Floats
 
@@ -36,9 +36,7 @@ def fold_densenets(model: nn.Module) -> bool:
             if isinstance(stage, DenseBlock):
                 setattr(network.features, name, FoldedBlock(stage, spare))
             elif isinstance(stage, DenseTransition) and isinstance(stage.pool, nn.AvgPool2d):
-                norm, convolution, pool = stage
-                # Averaging commutes with a 1×1 convolution, and leaves it a quarter of the pixels.
-                setattr(network.features, name, nn.Sequential(norm, pool, convolution))
+                setattr(network.features, name, FoldedTransition(stage, spare))
     return bool(networks)
 
 
@@ -110,3 +108,18 @@ class FoldedBlock(nn.Module):
         for layer in self.layers:
             layer(maps, self.spare)
         return torch.from_numpy(maps).permute(0, 3, 1, 2)
+
+
+class FoldedTransition(nn.Module):
+    """Averaging commutes with the 1×1 convolution, and leaves it a quarter of the pixels."""
+
+    def __init__(self, transition: Any, spare: Scratch) -> None:
+        super().__init__()
+        self.spare, self.convolution = spare, transition.conv
+        self.scale, self.shift = map(_without_denormals, _affine(transition.norm))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        batch, channels, height, width = inputs.shape
+        pooled = self.spare.view(batch, height // 2, width // 2, channels)
+        pool_rectified(inputs.permute(0, 2, 3, 1).numpy(), self.scale, self.shift, pooled)
+        return self.convolution(torch.from_numpy(pooled).permute(0, 3, 1, 2))

@@ -1,8 +1,9 @@
-"""Decoded images, kept between epochs in memory that all loader workers share."""
+"""Decoded images, kept between epochs."""
 
 import multiprocessing
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -10,13 +11,17 @@ from dior.data.images import Pixels, read_image
 
 
 class CachedImages(Sequence[Pixels]):
-    """Files read at one size. The first that fit in `max_bytes` are decoded once, and again if they change."""
+    """Files read at one size. The first that fit in `max_bytes` are decoded once, and again if they change.
 
-    def __init__(self, paths: Sequence[str], size: int, max_bytes: int) -> None:
+    With `shared`, all loader workers see the same memory, which is slower to obtain.
+    """
+
+    def __init__(self, paths: Sequence[str], size: int, max_bytes: int, shared: bool = False) -> None:
         self.paths, self.size = paths, size
         self.capacity = min(len(paths), max_bytes // (size * size * 3))
-        self._pixels = multiprocessing.RawArray("B", self.capacity * size * size * 3)
-        self._stamps = multiprocessing.RawArray("q", self.capacity)
+        count = self.capacity * size * size * 3
+        self._pixels: Any = multiprocessing.RawArray("B", count) if shared else np.empty(count, np.uint8)
+        self._stamps = multiprocessing.RawArray("q", self.capacity) if shared else [0] * self.capacity
 
     def __len__(self) -> int:
         return len(self.paths)

@@ -162,7 +162,7 @@ class PatchDataModule(LightningDataModule):
             raise InputError(f"This model grades {kind}.")
         cache_bytes = int(cache_share * self.cache_bytes)
         if slides is None:
-            return CachedImages(list(rows["path"]), module.image_size, cache_bytes)
+            return CachedImages(list(rows["path"]), module.image_size, cache_bytes, bool(cache_bytes and self._workers))
         slides.require_match(expected)
         return slides.take(list(rows["feature_row"]), cache_bytes)
 
@@ -201,20 +201,25 @@ class PatchDataModule(LightningDataModule):
                 self._prepared = {name: self._samples(rows, len(rows) / total) for name, rows in parts.items()}
         return self._prepared[part]
 
+    @property
+    def _on_gpu(self) -> bool:
+        return self._trainer.strategy.root_device.type == "cuda"
+
+    @property
+    def _workers(self) -> int:
+        if self.num_workers is not None:
+            return self.num_workers
+        return min(8, (os.cpu_count() or 1) // self._trainer.num_devices) if self._on_gpu else 0
+
     def _loader(self, samples: Samples, workers: bool = True, **options: Any) -> DataLoader[Batch]:
-        on_gpu = self._trainer.strategy.root_device.type == "cuda"
-        count = self.num_workers
-        if count is None:
-            count = min(8, (os.cpu_count() or 1) // self._trainer.num_devices) if on_gpu else 0
-        if not workers or isinstance(samples.inputs, np.ndarray):
-            count = 0
+        count = self._workers if workers and not isinstance(samples.inputs, np.ndarray) else 0
         options.setdefault("batch_size", 1 if self._has_bags else self.batch_size)  # whole bags can be huge
         return DataLoader(
             samples,  # type: ignore[arg-type]
             collate_fn=collate,
             num_workers=count,
             persistent_workers=count > 0,
-            pin_memory=on_gpu,
+            pin_memory=self._on_gpu,
             **options,
         )
 

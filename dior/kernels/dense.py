@@ -1,4 +1,4 @@
-"""The first half of a DenseNet layer, in one pass over the maps."""
+"""What DenseNet does between its 3×3 convolutions, each in one pass over the maps."""
 
 import numpy as np
 
@@ -25,3 +25,15 @@ def bottleneck(pixels: Floats, lower: Floats, upper: Floats, strips: Floats, bia
             for c in range(len(bias)):
                 value = outputs[i, c] + bias[c]
                 outputs[i, c] = np.float32(0) if value < 0 else value
+
+
+@kernel
+def pool_rectified(maps: Floats, scale: Floats, shift: Floats, out: Floats) -> None:
+    """out = the mean of relu(scale · maps + shift) over squares of 2×2. Both are (B, H, W, C)."""
+    for image, y, x in np.ndindex(out.shape[:3]):
+        for c in range(len(scale)):
+            total = np.float32(0)
+            for corner in range(4):
+                value = scale[c] * maps[image, 2 * y + (corner >> 1), 2 * x + (corner & 1), c] + shift[c]
+                total += np.float32(0) if value < 0 else value
+            out[image, y, x, c] = total * np.float32(0.25)

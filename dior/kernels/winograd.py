@@ -30,7 +30,7 @@ B = np.array(
 )
 _by_a, _by_b, _by_g, _by_a_transposed, _by_g_transposed = map(sandwich, (A, B, G, A.T, G.T))
 _WHOLE = (0, 1, 0)  # the place of a square that has an array to itself
-TILES = 96  # at a time: enough to repay transforming the filters, and few enough to stay in the cache
+TILES = 144  # at a time: enough to repay transforming the filters, and few enough to stay in the cache
 
 
 def count_tiles(batch: int, height: int, width: int) -> int:
@@ -73,8 +73,11 @@ def _transform_filters(filters: Floats, strip: int, taps: Floats, out: Floats) -
     for tap in range(9):
         source = chosen[tap // 3, tap % 3]
         for c in range(inputs):
-            for lane in range(FLOATS):
-                taps[np.uint64(c * 9 + tap), lane] = source[c, lane]
+            if source.strides[1] == source.itemsize:
+                store(taps, c * 9 + tap, 0, load(source, c, 0))
+            else:
+                for lane in range(FLOATS):
+                    taps[np.uint64(c * 9 + tap), lane] = source[c, lane]
     rows = out.reshape(-1, FLOATS)
     for c in range(inputs):
         _by_g(taps, (c * 9, 1, 0), rows, (c, out.shape[1], 0))

@@ -91,3 +91,14 @@ def test_fit_uses_the_kernels_and_learns_as_torch_does(cores, fit_command, tmp_p
     main(fit_command(tmp_path / "torch", "--model.lr=1e-4"))
     ours, theirs = (pd.read_csv(tmp_path / name / "metrics.csv") for name in ("kernels", "torch"))
     pd.testing.assert_frame_equal(ours.filter(like="loss"), theirs.filter(like="loss"), rtol=1e-3)
+
+
+def test_gradient_checkpointing_may_recompute_outside_the_context():
+    torch.manual_seed(0)
+    model = timm.create_model("resnet10t", num_classes=0, zero_init_last=False, act_layer="silu")
+    inputs = torch.randn(12, 3, 40, 40)
+    expected = torch.autograd.grad(model(inputs).square().sum(), model.conv1[0].weight)
+    model.set_grad_checkpointing()
+    with WinogradConvolutions():
+        loss = model(inputs).square().sum()
+    torch.testing.assert_close(torch.autograd.grad(loss, model.conv1[0].weight), expected, atol=0.05, rtol=1e-2)
