@@ -35,7 +35,7 @@ class Median(A.MedianBlur):
         from dior.kernels.median import median_filter  # numba is slow to import, and only training needs it
 
         edge = kernel // 2
-        return median_filter(cv2.copyMakeBorder(img, edge, edge, edge, edge, cv2.BORDER_REPLICATE), kernel)
+        return median_filter(np.asarray(cv2.copyMakeBorder(img, edge, edge, edge, edge, cv2.BORDER_REPLICATE)), kernel)
 
 
 class Noise(A.ImageOnlyTransform):
