@@ -93,4 +93,5 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as name:
             for size, command in packages[package](Path(name)):
                 result = measure([sys.executable, "-m", package, *command.split()], Path(name))
-                print(f"| `{package} {command.split(' --data.')[0]}` | {size} | {result} |", flush=True)
+                options = [word for word in command.split() if word in ("projector", "paper")]
+                print(f"| `{package} {command.split()[0]}` {' '.join(options)} | {size} | {result} |", flush=True)

@@ -17,7 +17,7 @@ from dior.kernels.lanes import DOUBLES, lowest_bit
 _RIDGE = 0.5  # 1 / 2C
 _DUAL_WIDTH = 64
 _DUAL_SHARE = 0.5
-_KNOWN_WIDTH, _KNOWN_ROWS = 96, 1024  # wide rows, few enough for their products to take 8 MB
+_KNOWN_WIDTH, _KNOWN_ROWS = 128, 1024  # wide rows, few enough for their products to take 8 MB
 _MAX_STEPS = 1000
 
 

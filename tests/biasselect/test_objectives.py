@@ -37,7 +37,7 @@ def test_scores_are_scikit_learns(width, n_sites):
 @given(
     st.integers(0, 999),
     st.integers(12, 150),
-    st.integers(1, 140),
+    st.integers(1, 170),
     st.integers(2, 9),
     st.sampled_from([1e-3, 1, 100]),
     st.sampled_from([0, 30]),
