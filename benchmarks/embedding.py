@@ -30,7 +30,7 @@ def run(options: Options) -> Iterator[Line]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         path, made_of = make_slide(folder, 16_384, options)
-        embed_slides(path, folder / "warm", max_tiles=64, accelerator="cpu")  # downloads, and fills numba's cache
+        embed_slides(path, folder / "warm", max_tiles=PREPARE_FROM_IMAGES, accelerator="cpu")  # fills the caches
         yield from _long_job(path, made_of)
         yield from _predict(path, read_slide_features(folder / "warm" / f"{path.stem}.h5").coords)
         yield from _small_job(make_slide(folder, 2048, options)[0])

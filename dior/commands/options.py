@@ -1,6 +1,6 @@
 """The options of the commands that run on Lightning, stated without loading it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ class Options:
 
     flags: dict[str, dict[str, Any]]
     groups: dict[str, set[str]]
-    trainer_defaults: dict[str, Any] = field(default_factory=dict)
+    trainer_defaults: dict[str, Any]
 
 
 def _using(output: str, distributed: bool = False, **flags: dict[str, Any]) -> Options:
